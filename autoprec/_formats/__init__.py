@@ -1,0 +1,3 @@
+"""Matmul formats. Each knows how to run one matmul."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Module rules and parameter handling for neural network libraries."""
+
+__all__: list[str] = []

@@ -1,0 +1,230 @@
+"""The `Policy` value, and the ways to spell one."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+import jmp
+import numpy as np
+
+from autoprec._policy import safety
+from autoprec._policy.dtypes import ALIASES, BF16, F32, FP16, NAMES, parse_dtype, squash, suggest
+from autoprec._policy.fp8 import FP8, RECIPES
+
+Compute: TypeAlias = str | FP8
+Pattern: TypeAlias = str | type
+PolicyLike: TypeAlias = "Policy | jmp.Policy | FP8 | str | np.dtype | type"
+
+_MULTI_PASS = ("bf16x3", "bf16x6")
+_FORMATS = (*NAMES.values(), *_MULTI_PASS, *RECIPES)
+_JMP_KEYS = {
+    **dict.fromkeys(("p", "param", "params"), "param_dtype"),
+    **dict.fromkeys(("c", "compute"), "compute"),
+    **dict.fromkeys(("o", "output"), "output_dtype"),
+}
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Policy:
+    """How a program runs under autocast. Frozen, hashable and comparable.
+
+    `get_policy` builds one from any spelling; the constructor takes a compute format only.
+
+    Attributes:
+        compute: The format of matmuls: a name such as `"bf16"`, or an `FP8` recipe.
+        modules: Pairs of a module class or path glob, and what applies inside that module.
+            A format changes the matmuls only. A whole `Policy` brings its own options.
+        ops: Pairs of a primitive's name and a rule that replaces the safety list's:
+            `"compute"`, `"full"`, `"activation"` or `"keep"`.
+        activation_dtype: The dtype of safe pointwise ops between matmuls, and of the
+            residual stream.
+        param_dtype: If set, how Haiku stores new parameters.
+        output_dtype: If set, the dtype of what a wrapped function or matched module returns.
+        recompute: Whether the backward pass recomputes float32 pointwise values instead of
+            saving them.
+
+    >>> from autoprec import Policy
+    >>> Policy("bfloat16", modules={"head": "float32"})
+    Policy('bf16', modules={'head': 'f32'})
+    """
+
+    compute: Compute
+    modules: tuple[tuple[Pattern, Compute | Policy], ...]
+    ops: tuple[tuple[str, str], ...]
+    activation_dtype: np.dtype
+    param_dtype: np.dtype | None
+    output_dtype: np.dtype | None
+    recompute: bool
+
+    def __init__(
+        self,
+        compute: Any,
+        *,
+        modules: Mapping[Any, Any] | Iterable[tuple[Any, Any]] | None = None,
+        ops: Mapping[Any, str] | Iterable[tuple[Any, str]] | None = None,
+        activation_dtype: Any = F32,
+        param_dtype: Any = None,
+        output_dtype: Any = None,
+        recompute: bool = True,
+    ) -> None:
+        if not isinstance(recompute, bool):
+            raise TypeError(f"recompute={recompute!r} is not a bool. Pass True or False.")
+        rules = {_pattern(key): _module_rule(value) for key, value in _pairs(modules, "modules")}
+        fields = {
+            "compute": _compute(compute),
+            "modules": tuple(sorted(rules.items(), key=lambda rule: repr(rule[0]))),
+            "ops": tuple(sorted(dict(safety.override(*op) for op in _pairs(ops, "ops")).items())),
+            "activation_dtype": parse_dtype(activation_dtype, "activation_dtype"),
+            "param_dtype": _optional_dtype(param_dtype, "param_dtype"),
+            "output_dtype": _optional_dtype(output_dtype, "output_dtype"),
+            "recompute": recompute,
+        }
+        vars(self).update(fields)
+
+    # NumPy says that a dtype equals None if it is float64, never one of ours, so the
+    # generated __eq__ and __hash__ are sound.
+
+    @property
+    def compute_dtype(self) -> np.dtype:
+        """The dtype in which matmuls receive operands, before any splitting or quantising."""
+        if isinstance(self.compute, str) and self.compute in ALIASES:
+            return ALIASES[self.compute]
+        return F32 if self.compute in _MULTI_PASS else BF16
+
+    def __repr__(self) -> str:
+        parts = [repr(self.compute)]
+        if self.modules:
+            rules = (f"{pattern_name(key)}: {value!r}" for key, value in self.modules)
+            parts.append(f"modules={{{', '.join(rules)}}}")
+        if self.ops:
+            parts.append(f"ops={dict(self.ops)}")
+        if self.activation_dtype != F32:
+            parts.append(f"activation_dtype={NAMES[self.activation_dtype]!r}")
+        for name in ("param_dtype", "output_dtype"):
+            if getattr(self, name) is not None:
+                parts.append(f"{name}={NAMES[getattr(self, name)]!r}")
+        if not self.recompute:
+            parts.append("recompute=False")
+        return f"Policy({', '.join(parts)})"
+
+
+def get_policy(policy: PolicyLike, **options: Any) -> Policy:
+    """Returns the `Policy` that `policy` spells, with `options` replacing its fields.
+
+    Args:
+        policy: A `Policy`, a `jmp.Policy`, a jmp string such as `"p=f32,c=bf16,o=f32"`, a dtype,
+            an `FP8` recipe, or one of the names f32, bf16, fp16, bf16x3, bf16x6, fp8,
+            fp8_rowwise, fp8_blockwise and mxfp8. A name or dtype sets the compute format only.
+            Letter case and spaces don't matter.
+        **options: Any of `modules`, `ops`, `activation_dtype`, `param_dtype`, `output_dtype`
+            and `recompute`; see `Policy`.
+
+    >>> import autoprec
+    >>> autoprec.get_policy("compute=Half, output=f32", recompute=False)
+    Policy('fp16', output_dtype='f32', recompute=False)
+    """
+    known = [field.name for field in dataclasses.fields(Policy) if field.name != "compute"]
+    for name in options:
+        if name not in known:
+            raise TypeError(
+                f"get_policy has no option {name!r}.{suggest(name, known)} "
+                f"The options are {', '.join(known)}."
+            )
+    if isinstance(policy, Policy):
+        return dataclasses.replace(policy, **options) if options else policy
+    if isinstance(policy, jmp.Policy):
+        fields = {
+            "compute": policy.compute_dtype,
+            "param_dtype": policy.param_dtype,
+            "output_dtype": policy.output_dtype,
+        }
+    elif _is_jmp_string(policy):
+        fields = _parse_jmp_string(str(policy))
+    else:
+        fields = {"compute": policy}
+    return Policy(**{**fields, **options})
+
+
+def uses_fp16(policy: Policy) -> bool:
+    """Returns whether fp16 appears anywhere in `policy`, so that gradients need a loss scale."""
+    dtypes = (policy.compute_dtype, policy.activation_dtype, policy.param_dtype, policy.output_dtype)
+    return FP16 in dtypes or any(uses_fp16(get_policy(rule)) for _, rule in policy.modules)
+
+
+def pattern_name(pattern: Pattern) -> str:
+    """Returns a module rule's key as it would be written in code."""
+    return repr(pattern) if isinstance(pattern, str) else pattern.__name__
+
+
+def _compute(value: Any) -> Compute:
+    if isinstance(value, FP8):
+        return next((name for name, recipe in RECIPES.items() if recipe == value), value)
+    if isinstance(value, str):
+        name = squash(value).replace("-", "_")
+        if name in ALIASES:
+            return NAMES[ALIASES[name]]
+        for known in _FORMATS:
+            if name.replace("_", "") == known.replace("_", ""):
+                return known
+        hint = suggest(name, [*_FORMATS, *ALIASES]) if name not in np.sctypeDict else ""
+        raise ValueError(
+            f"{value!r} is not a compute format.{hint} Use one of {', '.join(_FORMATS)}."
+        )
+    if isinstance(value, (np.dtype, type)):
+        return NAMES[parse_dtype(value, "compute_dtype")]
+    raise TypeError(
+        f"{value!r} is not a policy. Pass a name such as 'bf16', a dtype, or the result of "
+        "autoprec.get_policy."
+    )
+
+
+def _optional_dtype(value: Any, what: str) -> np.dtype | None:
+    return None if value is None else parse_dtype(value, what)
+
+
+def _pairs(value: Any, what: str) -> list[tuple[Any, Any]]:
+    try:
+        return list(dict(() if value is None else value).items())
+    except (TypeError, ValueError):
+        example = "{'head': 'f32'}" if what == "modules" else "{'tanh': 'full'}"
+        raise TypeError(f"{what}={value!r} is not a dict. Pass one like {example}.") from None
+
+
+def _pattern(key: Any) -> Pattern:
+    if isinstance(key, type):
+        return key
+    if not isinstance(key, str):
+        raise TypeError(
+            f"The module rule {key!r} is neither a class nor a path. Use a module class such as "
+            "hk.Linear, or a glob such as 'block_*/mlp'."
+        )
+    if not key.strip("/ "):
+        raise ValueError(f"The module rule {key!r} is an empty path. Name a module, or use '*'.")
+    return key.strip("/ ")
+
+
+def _module_rule(value: Any) -> Compute | Policy:
+    if isinstance(value, (Policy, jmp.Policy)) or _is_jmp_string(value):
+        return get_policy(value)
+    return _compute(value)
+
+
+def _is_jmp_string(value: Any) -> bool:
+    return isinstance(value, str) and "=" in value
+
+
+def _parse_jmp_string(text: str) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for part in filter(None, squash(text).split(",")):
+        key, equals, value = part.partition("=")
+        if not equals or key not in _JMP_KEYS:
+            raise ValueError(
+                f"Cannot read {part!r} in the policy {text!r}.{suggest(key, _JMP_KEYS)} "
+                "Write it like 'params=f32,compute=bf16,output=f32'."
+            )
+        if _JMP_KEYS[key] in fields:
+            raise ValueError(f"The policy {text!r} sets {key!r} twice. Remove one.")
+        fields[_JMP_KEYS[key]] = value
+    return {"compute": "f32", **fields}

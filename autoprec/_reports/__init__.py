@@ -1,0 +1,3 @@
+"""What ran in which precision, and what broke."""
+
+__all__: list[str] = []
