@@ -1,0 +1,45 @@
+# Each target makes the virtualenv that it needs, under .venvs/.
+#
+#   make test PYTHON=python3.11 JAX=0.10.2    choose the interpreter, and pin JAX
+#   make demo ARGS=--precision=fp16           pass arguments to the target's program
+
+PYTHON ?= python3
+JAX ?=
+ARGS ?=
+
+PYTHON_VERSION := $(shell "$(PYTHON)" -c 'import sys; v = sys.version_info; \
+	v >= (3, 11) and print("%d.%d" % v[:2])')
+ifeq ($(PYTHON_VERSION),)
+$(error PYTHON=$(PYTHON) is not Python 3.11 or newer. Name one, as in: make PYTHON=python3.12)
+endif
+VENVS := .venvs/py$(PYTHON_VERSION)-jax$(or $(JAX),-newest)
+
+.PHONY: help demo test lint bench clean
+.PRECIOUS: $(VENVS)/%/installed
+
+help:  ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
+
+demo: $(VENVS)/demo/installed  ## Train a small GPT in mixed precision
+	$(<D)/bin/python examples/train_gpt.py $(ARGS)
+
+test: $(VENVS)/test/installed  ## Run the tests and the doctests
+	$(<D)/bin/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+lint: $(VENVS)/lint/installed  ## Run ruff on everything and mypy on the package
+	$(<D)/bin/ruff check .
+	$(<D)/bin/ruff format --check .
+	$(<D)/bin/mypy
+
+bench: $(VENVS)/bench/installed  ## Compare with hand-placed casts, compiled for an H100 (Linux)
+	JAX_PLATFORMS=cpu $(<D)/bin/python benchmarks/run.py $(ARGS)
+
+clean:  ## Remove the virtualenvs and build products
+	rm -rf .venvs .build dist autoprec.egg-info
+
+# One virtualenv for each extra in setup.cfg.
+$(VENVS)/%/installed: setup.cfg
+	"$(PYTHON)" -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+		--editable '.[$*]' $(if $(JAX),'jax==$(JAX)')
+	touch $@
