@@ -1,0 +1,51 @@
+"""Small operations on trees of arrays, and on values that may or may not be traced."""
+
+import contextlib
+import functools
+import numbers
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from autoprec._policy.dtypes import BF16, F32, FP16
+
+
+def is_traced(x: Any) -> bool:
+    """Returns whether `x` stands for a value under a JAX transformation."""
+    return isinstance(x, jax.core.Tracer)
+
+
+def is_narrow(x: Any) -> bool:
+    """Returns whether `x` is an array of 16-bit floats."""
+    return hasattr(x, "dtype") and (x.dtype == BF16 or x.dtype == FP16)
+
+
+def widen(tree: chex.ArrayTree) -> chex.ArrayTree:
+    """Returns `tree` with its 16-bit floats in float32, and everything else as it is."""
+    return jax.tree.map(lambda x: x.astype(F32) if is_narrow(x) else x, tree)
+
+
+def all_finite(tree: chex.ArrayTree) -> jax.Array:
+    """Returns whether no array in `tree` holds an inf or a NaN."""
+    floats = (x for x in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(x), jnp.inexact))
+    return functools.reduce(jnp.logical_and, (jnp.isfinite(x).all() for x in floats), jnp.bool(1))
+
+
+def select(condition: jax.Array, if_true: chex.ArrayTree, if_false: chex.ArrayTree) -> Any:
+    """Picks one of two trees. Unlike a product with zero, this leaves no NaN behind."""
+    return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
+
+
+def check_count(name: str, value: Any, fix: str) -> None:
+    """Raises an error that ends in `fix` unless `value` is a positive int32."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name}={value!r} is not an int. {fix}")
+    if not 1 <= int(value) < 2**31:
+        raise ValueError(f"{name}={value} is not between 1 and 2**31 - 1. {fix}")
+
+
+def as_written() -> contextlib.AbstractContextManager[Any]:
+    """Returns a block in which our own arithmetic is safe from a surrounding autocast."""
+    return contextlib.nullcontext()

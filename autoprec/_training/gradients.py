@@ -1,0 +1,104 @@
+"""`value_and_grad`: gradients through the loss scale that the optimizer's state holds."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from autoprec._training import microbatching
+from autoprec._training.arrays import as_written, check_count, widen
+from autoprec._training.state import find_progress
+
+
+def value_and_grad(
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    *,
+    has_aux: bool = False,
+    microbatches: int = 1,
+    batch_argnums: int | Sequence[int] | None = None,
+    weight_fn: Callable[..., Any] | None = None,
+) -> Callable[..., tuple[Any, Any]]:
+    """Returns a function like `jax.value_and_grad(fun)` that differentiates the scaled loss.
+
+    Call it with `opt_state=`, the state of `autoprec.optimizer` or a pytree that holds one. The
+    loss and the gradients come back unscaled, in float32 even for 16-bit arguments. An overflow
+    shows as inf or NaN, which makes the optimizer skip. It does not autocast `fun`.
+
+    Args:
+        fun: Returns a scalar loss, or a pair of that and anything else if `has_aux`.
+        argnums: Which positional arguments to differentiate.
+        has_aux: Whether `fun` returns a pair.
+        microbatches: Runs `fun` on this many parts of the batch in turn, with the activation
+            memory of one, and averages the losses and gradients. Part `i` takes the rows
+            `i::microbatches`, so that a sharded batch stays where it is. A random key is split.
+            The auxiliary outputs are stacked along a new first axis.
+        batch_argnums: The positional arguments that hold the batch. By default, all that are
+            not differentiated. Keyword arguments and scalars reach each micro-batch whole.
+        weight_fn: Takes the arguments of `fun` and returns a micro-batch's weight in the
+            average, such as its count of tokens. By default they all weigh the same.
+
+    >>> import autoprec, jax.numpy as jnp, optax
+    >>> w = jnp.float16(1)
+    >>> opt_state = autoprec.optimizer(optax.sgd(0.1), "fp16").init(w)
+    >>> grad_fn = autoprec.value_and_grad(lambda w: w * 2.0**-14 * 2.0**-14)
+    >>> _, grad = grad_fn(w, opt_state=opt_state)  # Too small for float16, without the scale.
+    >>> print(grad.dtype, grad == 2.0**-28)
+    float32 True
+    """
+    if not callable(fun):
+        raise TypeError(f"{fun!r} is not a function. Pass the loss function, without calling it.")
+    check_count("microbatches", microbatches, "Pass the number of parts to split a batch into.")
+
+    def unscaled(scale: jax.Array, /, *args: Any, **kwargs: Any) -> tuple[jax.Array, Any, Any]:
+        def scaled_loss(*args: Any) -> tuple[jax.Array, tuple[jax.Array, Any]]:
+            loss, aux = _loss_and_aux(fun(*args, **kwargs), has_aux)
+            with as_written():
+                loss = widen(loss)
+                return loss * scale, (loss, aux)
+
+        grads, (loss, aux) = jax.grad(scaled_loss, argnums, has_aux=True)(*args)
+        with as_written():
+            return loss, aux, jax.tree.map(lambda g: g / scale, widen(grads))
+
+    @functools.wraps(fun, updated=())
+    def grad_fn(*args: Any, opt_state: Any = None, **kwargs: Any) -> tuple[Any, Any]:
+        if opt_state is None:
+            raise TypeError(
+                "The function from autoprec.value_and_grad got no opt_state, which holds the loss "
+                "scale. Pass it by name: grad_fn(params, batch, opt_state=opt_state)."
+            )
+        run = functools.partial(unscaled, find_progress(opt_state).loss_scale, **kwargs)
+        if microbatches == 1:
+            loss, aux, grads = run(*args)
+        else:
+            weigh = None if weight_fn is None else functools.partial(weight_fn, **kwargs)
+            batch = microbatching.Batch(args, argnums, batch_argnums, microbatches)
+            loss, aux, grads = microbatching.average(run, weigh, batch)
+        return ((loss, aux) if has_aux else loss), grads
+
+    del grad_fn.__wrapped__  # Or inspect.signature would hide opt_state.
+    return grad_fn
+
+
+def _loss_and_aux(output: Any, has_aux: bool) -> tuple[jax.Array, Any]:
+    if has_aux and not (isinstance(output, (tuple, list)) and len(output) == 2):
+        raise TypeError(
+            f"has_aux=True, but the loss function returned a {type(output).__name__}. "
+            "Return a pair (loss, aux)."
+        )
+    loss, aux = output if has_aux else (output, None)
+    if isinstance(loss, (tuple, list, dict)):
+        raise TypeError(
+            f"The loss function returned a {type(loss).__name__} where the loss belongs. "
+            "Return a scalar, or return (loss, aux) and pass has_aux=True."
+        )
+    loss = jnp.asarray(loss)
+    if loss.shape != () or not jnp.issubdtype(loss.dtype, jnp.floating):
+        raise TypeError(
+            f"The loss has the shape {loss.shape} and the dtype {loss.dtype}, but must be one "
+            "floating-point number. Take the mean over the batch."
+        )
+    return loss, aux

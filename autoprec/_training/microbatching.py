@@ -1,0 +1,144 @@
+"""Accumulation inside one step: splits a batch, and scans over the parts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from autoprec._policy.dtypes import F32
+from autoprec._training.arrays import as_written, is_traced, widen
+from autoprec._training.window import check_weight, weigh
+
+_FIX = "Pass arguments that are not batched by keyword, or name the batch with batch_argnums=."
+
+
+class Batch:
+    """A call's positional arguments, with the batched arrays stacked by micro-batch."""
+
+    def __init__(
+        self,
+        args: Sequence[Any],
+        argnums: int | Sequence[int],
+        batch_argnums: int | Sequence[int] | None,
+        count: int,
+    ) -> None:
+        trained = _positions("argnums", argnums, len(args))
+        if batch_argnums is None:
+            batched = [i for i in range(len(args)) if i not in trained]
+        else:
+            batched = _positions("batch_argnums", batch_argnums, len(args))
+        if set(batched) & set(trained):
+            raise ValueError(
+                f"batch_argnums={batch_argnums} overlaps argnums={argnums}. "
+                "Gradients are averaged over micro-batches, so take them of parameters only."
+            )
+        self.count = count
+        self.trained = (
+            args[trained[0]] if np.ndim(argnums) == 0 else tuple(args[i] for i in trained)
+        )
+        self._args = args
+        flat, self._structure = jax.tree.flatten_with_path({i: args[i] for i in batched})
+        self._leaves = [leaf for _, leaf in flat]
+        arrays = {
+            i: x for i, x in enumerate(self._leaves) if isinstance(x, (jax.Array, np.ndarray))
+        }
+        rows = _rows({f"args{jax.tree_util.keystr(flat[i][0])}": x for i, x in arrays.items()})
+        if rows % count or not rows:
+            raise ValueError(
+                f"microbatches={count} does not divide a batch of {rows} rows. "
+                "Choose a divisor, or pad the batch and pass weight_fn=."
+            )
+        self.stacked = {
+            i: _deal(x, count) if x.shape[:1] == (rows,) else jax.random.split(x, count)
+            for i, x in arrays.items()
+            if x.ndim or _is_key(x)
+        }
+
+    def arguments(self, part: dict[int, jax.Array]) -> list[Any]:
+        """Returns the arguments for one micro-batch, given its slice of `stacked`."""
+        batched = self._structure.unflatten(part.get(i, x) for i, x in enumerate(self._leaves))
+        return [batched.get(i, arg) for i, arg in enumerate(self._args)]
+
+
+def average(
+    run: Callable[..., tuple[jax.Array, Any, Any]],
+    weight_fn: Callable[..., Any] | None,
+    batch: Batch,
+) -> tuple[jax.Array, Any, Any]:
+    """Returns the mean loss, the stacked aux and the mean gradients of `run` over `batch`."""
+
+    def body(grads: Any, part: dict[int, jax.Array]) -> tuple[Any, Any]:
+        args = batch.arguments(part)
+        loss, aux, part_grads = run(*args)
+        with as_written():
+            weight = check_weight(weight_fn(*args), "weight_fn's result") if weight_fn else None
+            if weight is not None:
+                loss, part_grads = jax.tree.map(lambda x: weigh(x, weight), (loss, part_grads))
+            # Only gradients are carried: under shard_map, the rest may vary by device.
+            return jax.tree.map(jnp.add, grads, part_grads), (loss, weight, aux)
+
+    with as_written():
+        zeros = jax.tree.map(jnp.zeros_like, widen(batch.trained))
+    grads, (losses, weights, aux) = _scan(body, zeros, batch.stacked, batch.count)
+    with as_written():
+        total = batch.count if weights is None else weights.sum()
+        total = jnp.where(total == 0, 1, total).astype(F32)  # No data is not an overflow.
+        return losses.sum() / total, aux, jax.tree.map(lambda g: g / total, grads)
+
+
+def _scan(body: Callable[[Any, Any], Any], carry: Any, xs: Any, length: int) -> tuple[Any, Any]:
+    """`lax.scan`, except that an eager call does not compile the body each time."""
+    if any(map(is_traced, jax.tree.leaves((carry, xs)))):
+        return lax.scan(body, carry, xs)
+    ys = []
+    for i in range(length):
+        with as_written():
+            part = {key: x[i] for key, x in xs.items()}
+        carry, y = body(carry, part)
+        ys.append(y)
+    with as_written():
+        return carry, jax.tree.map(lambda *parts: jnp.stack(parts), *ys)
+
+
+def _positions(name: str, argnums: int | Sequence[int], count: int) -> list[int]:
+    positions = np.atleast_1d(argnums).tolist()
+    if not all(isinstance(i, int) and -count <= i < count for i in positions):
+        raise ValueError(
+            f"{name}={argnums!r} does not fit a call with {count} positional arguments. "
+            "Count them from 0."
+        )
+    return [i % count for i in positions]
+
+
+def _is_key(x: Any) -> bool:
+    """Recognises one key from `jax.random.key` or `jax.random.PRNGKey`."""
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return x.shape == ()
+    return x.shape == (2,) and x.dtype == jnp.uint32
+
+
+def _rows(arrays: dict[str, Any]) -> int:
+    """Returns the length of the first axis, on which all batched arrays must agree."""
+    sizes = {name: x.shape[0] for name, x in arrays.items() if x.ndim and not _is_key(x)}
+    if not sizes:
+        raise ValueError(
+            "microbatches= found no array to split. Pass the batch as a positional argument, "
+            "with one example in each row."
+        )
+    (first, rows), *others = sizes.items()
+    for name, size in others:
+        if size != rows:
+            raise ValueError(
+                f"microbatches= cannot split both {first}, with {rows} rows, and {name}, with "
+                f"{size}. {_FIX}"
+            )
+    return rows
+
+
+def _deal(x: Any, count: int) -> jax.Array:
+    """Deals rows out like cards, so that each device gives rows to every micro-batch."""
+    with as_written():
+        return jnp.swapaxes(jnp.reshape(x, (x.shape[0] // count, count, *x.shape[1:])), 0, 1)

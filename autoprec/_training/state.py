@@ -1,0 +1,182 @@
+"""The optimizer's state, and the two functions with which users read it."""
+
+import warnings
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from autoprec._policy.dtypes import F32
+from autoprec._training import loss_scale
+from autoprec._training.arrays import as_written, is_traced, select
+from autoprec._training.storage import NarrowWeights
+from autoprec._training.window import Window
+
+T = TypeVar("T")
+
+# A bad batch or two may overflow at any scale. This many in a row is no accident.
+STUCK_AFTER = 10
+
+
+# Checkpoints store the field names of these classes, of Window and of NarrowWeights.
+class Progress(NamedTuple):
+    """The loss scale and the counters. A step is a whole window of micro-batches."""
+
+    loss_scale: jax.Array
+    growth_streak: jax.Array
+    applied: jax.Array
+    skipped: jax.Array
+    skipped_in_a_row: jax.Array
+    skipped_at_floor: jax.Array  # The latest skips in a row that could not lower the scale.
+    healthy: jax.Array  # False once the step that the latest update belongs to is lost.
+
+    @classmethod
+    def start(cls, settings: loss_scale.LossScale) -> "Progress":
+        """Returns the progress before any step. No two fields share a buffer, for donation."""
+        counters = (jnp.zeros((), jnp.int32) for _ in range(5))
+        scale = jnp.asarray(loss_scale.first_scale(settings), F32)
+        return cls._make((scale, *counters, jnp.ones((), bool)))
+
+    def after_step(
+        self, settings: loss_scale.LossScale, finite: jax.Array, applied: jax.Array
+    ) -> "Progress":
+        """Returns the progress after a step. One with no data is `finite` but not `applied`."""
+        old = self.loss_scale, self.growth_streak
+        scale, streak = select(finite & ~applied, old, loss_scale.adjust(settings, *old, finite))
+        at_floor = ~finite & (scale >= self.loss_scale)
+        return Progress(
+            scale,
+            streak,
+            self.applied + applied.astype(jnp.int32),
+            self.skipped + (~applied).astype(jnp.int32),
+            jnp.where(applied, 0, self.skipped_in_a_row + 1),
+            jnp.where(at_floor, self.skipped_at_floor + 1, 0),
+            applied,
+        )
+
+
+class OptimizerState(NamedTuple):
+    """The state of `autoprec.optimizer`: a plain pytree of arrays."""
+
+    progress: Progress
+    inner: optax.OptState
+    narrow: NarrowWeights | None
+    window: Window | None
+
+
+class Stats(NamedTuple):
+    """What `stats` returns."""
+
+    loss_scale: jax.Array
+    applied: jax.Array
+    skipped: jax.Array
+    skipped_in_a_row: jax.Array
+    stuck: jax.Array
+
+
+def stats(opt_state: Any) -> Stats:
+    """Returns the loss scale, and how many steps were applied and skipped.
+
+    Works inside jit too. Outside, it waits for the state to be computed, and warns if the run
+    is stuck.
+
+    Args:
+        opt_state: The state of `autoprec.optimizer`, or a pytree that holds one, such as the
+            state of an `optax.chain`, a Flax `TrainState` or an `nnx.Optimizer`.
+
+    Returns:
+        A named tuple of scalars: the float32 `loss_scale`; the int32 counts `applied`, `skipped`
+        and `skipped_in_a_row`, in which a window of accumulation is one step; and `stuck`, which
+        is true after ten skips in a row at a scale that cannot go lower.
+
+    >>> import autoprec, jax.numpy as jnp, optax
+    >>> tx = autoprec.optimizer(optax.sgd(0.1), "fp16")
+    >>> _, opt_state = tx.update(jnp.inf, tx.init(1.0))
+    >>> now = autoprec.stats(opt_state)
+    >>> print(now.loss_scale, now.applied, now.skipped)
+    16384.0 0 1
+    """
+    progress = find_progress(opt_state)
+    warn_if_stuck(progress)
+    return Stats(
+        progress.loss_scale,
+        progress.applied,
+        progress.skipped,
+        progress.skipped_in_a_row,
+        progress.skipped_at_floor >= STUCK_AFTER,
+    )
+
+
+def unless_skipped(opt_state: Any, new: T, old: T) -> T:
+    """Returns `new`, or `old` if the update that made `opt_state` was skipped.
+
+    Use it on model state, such as BatchNorm's averages, which an overflow would poison for good.
+    With accumulation it returns `old` from the micro-batch that overflows to the window's end.
+
+    Args:
+        opt_state: The state that `update` has just returned, or a pytree that holds it.
+        new: Any pytree of arrays.
+        old: A pytree with the same structure and shapes.
+
+    >>> import autoprec, jax.numpy as jnp, optax
+    >>> tx = autoprec.optimizer(optax.sgd(0.1), "bf16")
+    >>> _, opt_state = tx.update(jnp.nan, tx.init(1.0))
+    >>> print(autoprec.unless_skipped(opt_state, {"mean": jnp.nan}, {"mean": 5.0})["mean"])
+    5.0
+    """
+    healthy = find_progress(opt_state).healthy
+    if jax.tree.structure(new) != jax.tree.structure(old):
+        raise ValueError(
+            f"unless_skipped got trees of different structures: {jax.tree.structure(new)} and "
+            f"{jax.tree.structure(old)}. Pass one model state from after the step, and from before."
+        )
+
+    def pick(new: Any, old: Any) -> jax.Array:
+        # Outside pmap, the state and the trees all have a leading axis of devices.
+        trailing = range(healthy.ndim, jnp.ndim(new))
+        return jnp.where(jnp.expand_dims(healthy, tuple(trailing)), new, old)
+
+    with as_written():
+        return jax.tree.map(pick, new, old)
+
+
+def find_progress(tree: Any) -> Progress:
+    """Returns the progress of the one `autoprec.optimizer` whose state is in `tree`."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Progress))
+    found = [node for node in nodes if isinstance(node, Progress)]
+    if not found:
+        raise TypeError(
+            f"opt_state is a {type(tree).__name__} that holds no state of autoprec.optimizer. "
+            "Wrap your optimizer, tx = autoprec.optimizer(tx, policy), and pass what tx.init "
+            "returns; restore a checkpoint with that as its target."
+        )
+    if len(found) > 1:
+        raise ValueError(
+            f"opt_state holds {len(found)} states of autoprec.optimizer, each with its own loss "
+            "scale. Pass just one, or put a single autoprec.optimizer around the whole optimizer."
+        )
+    # NNX boxes each array in a Variable.
+    return Progress._make(jnp.asarray(leaf) for leaf in jax.tree.leaves(found[0]))
+
+
+def warn_if_stuck(progress: Progress) -> None:
+    """Warns if steps keep being skipped at the scale's floor. Does nothing while tracing.
+
+    A host callback could warn from inside jit, but would slow every step's dispatch, and keep
+    the step out of the compilation cache and of `jax.export`.
+    """
+    if is_traced(progress.skipped_at_floor) or is_traced(progress.loss_scale):
+        return
+    if np.max(progress.skipped_at_floor.addressable_data(0)) >= STUCK_AFTER:
+        warnings.warn(
+            f"Training is stuck: at least {STUCK_AFTER} steps in a row had non-finite gradients "
+            f"at a loss scale of {np.min(progress.loss_scale.addressable_data(0)):g}, which is as "
+            "low as it may go. Check the batch and the weights for NaN, and run "
+            "autoprec.audit(loss_fn, policy) to find the first op that overflows. Then try bf16, "
+            "a float32 rule for that module, a lower learning rate, or "
+            "DynamicLossScale(min_scale=2**-10).",
+            RuntimeWarning,
+            stacklevel=3,
+        )

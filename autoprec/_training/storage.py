@@ -1,0 +1,104 @@
+"""Runs an Optax optimizer in float32 on weights and moments that are stored in 16 bits."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from autoprec._policy.dtypes import BF16, F32
+from autoprec._training import rounding
+from autoprec._training.arrays import is_narrow, widen
+
+ROUNDINGS = ("kahan", "stochastic", "nearest")
+
+
+class NarrowWeights(NamedTuple):
+    """Present in the state if any parameter has 16 bits."""
+
+    remainders: Any  # Shaped like the parameters: int16 where compensated, otherwise None.
+
+
+@dataclasses.dataclass(frozen=True)
+class Storage:
+    """An optimizer, how its steps are rounded into 16-bit weights, and how its moments are kept."""
+
+    inner: optax.GradientTransformationExtraArgs
+    rounding: str
+    state_dtype: np.dtype
+
+    def init(self, params: optax.Params) -> tuple[optax.OptState, NarrowWeights | None]:
+        """Returns the inner optimizer's state, and ours for 16-bit weights."""
+        leaves = jax.tree.leaves(params)
+        inner = self.inner.init(widen(params))
+        if self.state_dtype == BF16:
+            # Counts, hyperparameters and factored statistics are small, and stay as they are.
+            shapes = {jnp.shape(leaf) for leaf in leaves} - {()}
+            inner = jax.tree.map(
+                lambda x: x.astype(BF16) if jnp.shape(x) in shapes and x.dtype == F32 else x, inner
+            )
+        # optax.tree_map_params finds the per-parameter state by passing a tree with no leaves.
+        if leaves and not any(map(is_narrow, leaves)):
+            return inner, None
+        return inner, NarrowWeights(jax.tree.map(self._first_remainder, params))
+
+    def step(
+        self,
+        grads: optax.Updates,
+        inner: optax.OptState,
+        narrow: NarrowWeights | None,
+        params: optax.Params | None,
+        seed: jax.Array,
+        extra_args: dict[str, Any],
+    ) -> tuple[optax.Updates, optax.OptState, NarrowWeights | None]:
+        """Returns the updates and both new states. `seed` must differ from step to step."""
+        exact = params if narrow is None else jax.tree.map(_join, params, narrow.remainders)
+        moments = widen(inner) if self.state_dtype == BF16 else inner
+        updates, moments = self.inner.update(grads, moments, exact, **extra_args)
+        if self.state_dtype == BF16:
+            moments = jax.tree.map(_store, inner, moments, _seeds(inner, rounding.fold_in(seed, 0)))
+        if narrow is not None:
+            seeds = _seeds(params, rounding.fold_in(seed, 1))
+            pairs = jax.tree.map(self._round_step, params, exact, updates, seeds)
+            updates = jax.tree.map(lambda _, pair: pair[0], params, pairs)
+            narrow = NarrowWeights(jax.tree.map(lambda _, pair: pair[1], params, pairs))
+        return updates, moments, narrow
+
+    def _first_remainder(self, param: Any) -> jax.Array | None:
+        compensated = self.rounding == "kahan" and is_narrow(param)
+        return jnp.zeros_like(param, jnp.int16) if compensated else None
+
+    def _round_step(
+        self, param: Any, exact: jax.Array, update: jax.Array | None, seed: jax.Array
+    ) -> tuple[jax.Array | None, jax.Array | None]:
+        """Returns the float32 update that lands on a 16-bit value, and what is left over."""
+        if update is None:
+            return None, self._first_remainder(param)
+        if not is_narrow(param) or self.rounding == "nearest":
+            return update, None
+        target = exact + update.astype(F32)
+        if self.rounding == "kahan":
+            rounded, remainder = rounding.split(target, param.dtype)
+        else:
+            rounded, remainder = rounding.stochastic(target, param.dtype, seed), None
+        return rounded - param.astype(F32), remainder
+
+
+def _join(param: Any, remainder: jax.Array | None) -> Any:
+    return widen(param) if remainder is None else rounding.join(param, remainder)
+
+
+def _store(old: Any, new: Any, seed: jax.Array) -> Any:
+    """Rounds a moment stochastically. To nearest, a decay of 0.999 would never change it."""
+    if not is_narrow(old):
+        return new
+    return rounding.stochastic(new.astype(F32), old.dtype, seed).astype(old.dtype)
+
+
+def _seeds(tree: chex.ArrayTree, seed: jax.Array) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    seeds = (rounding.fold_in(seed, i) if is_narrow(x) else None for i, x in enumerate(leaves))
+    return structure.unflatten(seeds)
