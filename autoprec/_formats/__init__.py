@@ -1,3 +1,5 @@
 """Matmul formats. Each knows how to run one matmul."""
 
-__all__: list[str] = []
+from autoprec._policy.fp8 import FP8, Scaled
+
+__all__ = ["FP8", "Scaled"]

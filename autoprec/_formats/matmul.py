@@ -46,6 +46,11 @@ class Matmul:
         return self.primitive.name == "dot_general"
 
     @property
+    def is_convolution(self) -> bool:
+        """Whether this is a convolution."""
+        return self.primitive.name == "conv_general_dilated"
+
+    @property
     def is_batched(self) -> bool:
         """Whether this is a dot with batch dimensions, as attention's are."""
         return self.is_dot and bool(self.params["dimension_numbers"][1][0])

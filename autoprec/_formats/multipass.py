@@ -1,0 +1,99 @@
+"""Float32 matmuls made of three or six bf16 passes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from autoprec._formats.bilinear import Bilinear
+from autoprec._formats.matmul import Format, Matmul
+from autoprec._formats.primitive import product
+from autoprec._policy.dtypes import BF16, F32
+
+_ALGORITHMS = {
+    3: lax.DotAlgorithmPreset.BF16_BF16_F32_X3,
+    6: lax.DotAlgorithmPreset.BF16_BF16_F32_X6,
+}
+_TPU_PRECISIONS = {3: lax.Precision.HIGH, 6: lax.Precision.HIGHEST}
+# Which parts of the two operands each pass multiplies, besides the two leading parts.
+# Small terms come first, so that adding them up loses least.
+_CORRECTIONS = {3: ((0, 1), (1, 0)), 6: ((1, 1), (0, 2), (2, 0), (0, 1), (1, 0))}
+
+
+@dataclasses.dataclass(frozen=True)
+class MultiPass:
+    """Float32 operands, each split into bf16 parts, and a float32 result."""
+
+    passes: int
+
+    @property
+    def name(self) -> str:
+        return f"bf16x{self.passes}"
+
+    @property
+    def operand_dtype(self) -> np.dtype:
+        return F32
+
+    def choose(self, matmul: Matmul) -> tuple[Format, str]:
+        return self, ""
+
+    def run(self, matmul: Matmul, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        return product(Passes(self.passes, Bilinear.of(matmul)), lhs, rhs, *matmul.extra)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Passes:
+    """The rule for one multi-pass matmul. Its derivatives have as many passes."""
+
+    passes: int
+    op: Bilinear
+
+    def evaluate(self, operands: Sequence[jax.Array], platform: str | None) -> jax.Array:
+        # XLA:CPU accepts the algorithms but computes in float32, and convolutions ignore them.
+        if self.op.is_dot and platform != "other":
+            return self.op.apply(operands, F32, _ALGORITHMS[self.passes])
+        if platform in ("tpu", None):
+            return self.op.apply(operands, F32, (_TPU_PRECISIONS[self.passes],) * 2)
+        return self._emulate(*operands)
+
+    def _emulate(self, lhs: jax.Array, rhs: jax.Array, *extra: jax.Array) -> jax.Array:
+        # The parts stay in float32, where their products are as exact as in a matrix unit.
+        def one_pass(a: jax.Array, b: jax.Array) -> jax.Array:
+            return self.op.apply((a, b, *extra), F32, (lax.Precision.DEFAULT,) * 2)
+
+        left, right = _split(lhs), _split(rhs)
+        terms = [one_pass(left[i], right[j]) for i, j in _CORRECTIONS[self.passes]]
+        # Only the leading pass sees infinities. In the others they would meet zeros and give NaN.
+        leading = one_pass(
+            jnp.where(jnp.isfinite(lhs), left[0], lhs), jnp.where(jnp.isfinite(rhs), right[0], rhs)
+        )
+        return jnp.where(jnp.isfinite(leading), sum(terms[1:], terms[0]) + leading, leading)
+
+    def tangent(self) -> Passes:
+        return self
+
+    def transposed(self, side: int, aval: Any) -> Passes:
+        return Passes(self.passes, self.op.transposed(side, aval))
+
+    def mapped(self, dims: tuple[int | None, ...]) -> Passes:
+        return Passes(self.passes, self.op.mapped(dims))
+
+    def __repr__(self) -> str:
+        return f"bf16x{self.passes}"
+
+
+def _split(x: jax.Array) -> list[jax.Array]:
+    """Returns three arrays of bf16 values whose sum is `x`, or 0 where `x` is not finite."""
+    largest = float(jnp.finfo(BF16).max)
+    rest, parts = jnp.where(jnp.isfinite(x), x, 0), []
+    for _ in range(3):
+        # XLA may drop a round trip through bf16, but not this.
+        parts.append(lax.reduce_precision(jnp.clip(rest, -largest, largest), 8, 7))
+        rest = rest - parts[-1]
+    return parts

@@ -1,0 +1,117 @@
+"""The primitive behind multi-pass and FP8 matmuls.
+
+Differentiating through a split or a cast to FP8 ruins the gradient, so these formats need rules
+of their own. `jax.custom_vjp` would give up forward mode, and could not choose by platform.
+One equation stands for one matmul. Its `jaxpr` parameter shows readers what it runs.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, Self
+
+import jax
+import jax.numpy as jnp
+from jax import ad_checkpoint
+from jax.extend.core import JaxprEqn, Primitive, Var
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+
+class Rule(Protocol):
+    """One matmul in one format. Hashable, since it is a parameter of the primitive."""
+
+    def evaluate(self, operands: Sequence[jax.Array], platform: str | None) -> jax.Array:
+        """Returns the product as `platform` computes it. None asks for the form readers see."""
+
+    def tangent(self) -> Self:
+        """Returns the rule for this product with a tangent in place of one operand."""
+
+    def transposed(self, side: int, aval: Any) -> Self:
+        """Returns the rule for the cotangent of one operand, whose type is `aval`."""
+
+    def mapped(self, dims: tuple[int | None, ...]) -> Self:
+        """Returns the rule for operands that `vmap` maps over `dims`."""
+
+
+matmul_p = Primitive("autoprec_matmul")
+
+
+def product(rule: Rule, *operands: jax.Array) -> jax.Array:
+    """Returns `rule`'s product of the first two operands. Later ones have no derivative."""
+    return matmul_p.bind(*operands, rule=rule, jaxpr=_shown.trace(rule, *operands).jaxpr)
+
+
+# These two are jitted for the caches: a model has many matmuls of few shapes.
+@functools.partial(jax.jit, static_argnums=0)
+def _shown(rule: Rule, *operands: jax.Array) -> jax.Array:
+    return rule.evaluate(operands, None)
+
+
+@functools.partial(jax.jit, static_argnames="rule")
+def _compiled(*operands: jax.Array, rule: Rule) -> jax.Array:
+    return product(rule, *operands)
+
+
+def _run(*operands: jax.Array, rule: Rule, jaxpr: Any) -> jax.Array:
+    with jax.disable_jit(False):
+        return _compiled(*operands, rule=rule)
+
+
+def _lower(platform: str, ctx: Any, *operands: Any, rule: Rule, jaxpr: Any) -> Any:
+    evaluate = mlir.lower_fun(lambda *xs: rule.evaluate(xs, platform), multiple_results=False)
+    return evaluate(ctx, *operands)
+
+
+def _jvp(operands: Any, tangents: Any, *, rule: Rule, jaxpr: Any) -> tuple[jax.Array, Any]:
+    out = matmul_p.bind(*operands, rule=rule, jaxpr=jaxpr)
+    terms = [
+        product(rule.tangent(), *operands[:side], tangent, *operands[side + 1 :])
+        for side, tangent in enumerate(tangents[:2])
+        if not isinstance(tangent, ad.Zero)
+    ]
+    return out, sum(terms[1:], terms[0]) if terms else ad.Zero(jax.typeof(out).to_tangent_aval())
+
+
+def _transpose(cotangent: Any, *operands: Any, rule: Rule, jaxpr: Any) -> list[Any]:
+    results: list[Any] = [None] * len(operands)
+    if isinstance(cotangent, ad.Zero):
+        return results
+    side = 0 if ad.is_undefined_primal(operands[0]) else 1
+    aval = operands[side].aval
+    known = [*operands[:side], cotangent.astype(aval.dtype), *operands[side + 1 :]]
+    # A user's custom_jvp rule can pass a tangent as the weight, which labels a delayed matmul.
+    known[2:] = [known[side] if ad.is_undefined_primal(x) else x for x in known[2:]]
+    results[side] = product(rule.transposed(side, aval), *known)
+    return results
+
+
+def _batch(operands: Any, dims: Any, *, rule: Rule, jaxpr: Any) -> tuple[jax.Array, Any]:
+    if dims[0] is None and dims[1] is None:
+        size = next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
+        operands = [jnp.broadcast_to(operands[0], (size, *operands[0].shape)), *operands[1:]]
+        dims = [0, *dims[1:]]
+    return product(rule.mapped(tuple(dims)), *operands), 0
+
+
+def _save_or_recompute(
+    policy: Callable[..., Any], unknown: Sequence[bool], present: Sequence[bool], eqn: JaxprEqn
+) -> tuple[Any, ...]:
+    """Lets `jax.checkpoint` policies such as `dots_saveable` judge us as the dot that we hold."""
+    needed = [x for x, p in zip(eqn.invars, present, strict=True) if isinstance(x, Var) and not p]
+    if any(unknown):
+        return None, eqn, [True], [True], needed
+    dot = next((e for e in eqn.params["jaxpr"].eqns if "dimension_numbers" in e.params), eqn)
+    verdict = policy(dot.primitive, *(x.aval for x in dot.invars), **dot.params)
+    if not verdict or verdict is ad_checkpoint.Recompute:
+        return eqn, eqn, [False], [True], needed
+    return eqn, None, [False], [False], []
+
+
+matmul_p.def_impl(_run)
+matmul_p.def_abstract_eval(lambda *avals, rule, jaxpr: jaxpr.out_avals[0])
+ad.primitive_jvps[matmul_p] = _jvp
+ad.primitive_transposes[matmul_p] = _transpose
+batching.primitive_batchers[matmul_p] = _batch
+partial_eval.partial_eval_jaxpr_custom_rules[matmul_p] = _save_or_recompute
+mlir.register_lowering(matmul_p, functools.partial(_lower, "other"))
+for _platform in ("cuda", "rocm", "tpu"):
+    mlir.register_lowering(matmul_p, functools.partial(_lower, _platform), platform=_platform)
