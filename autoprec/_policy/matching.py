@@ -15,7 +15,7 @@ def matching_rules(policy: Policy, path: Sequence[str], cls: type | None = None)
     A path beats a class, a more specific path a vaguer one, and a subclass its base.
     """
     keys = [key for key, _ in policy.modules]
-    paths = [key for key in keys if isinstance(key, str) and _glob_matches(key, tuple(path))]
+    paths = [key for key in keys if isinstance(key, str) and glob_matches(key, tuple(path))]
     bases = () if cls is None else cls.__mro__
     return [*sorted(paths, key=_specificity, reverse=True), *(b for b in bases if b in keys)]
 
@@ -35,14 +35,16 @@ def nested_policy(outer: Policy, rule: Compute | Policy) -> Policy:
 
 
 @functools.lru_cache(maxsize=4096)
-def _glob_matches(glob: str, path: tuple[str, ...]) -> bool:
-    """Matches whole trailing components. `**` stands for any number of them."""
+def glob_matches(glob: str, path: tuple[str, ...]) -> bool:
+    """Matches whole trailing components. `**` stands for any number; Haiku's `~` is optional."""
     rest, _, last = glob.rpartition("/")
     if last == "**":
-        return not rest or any(_glob_matches(rest, path[:n]) for n in range(len(path) + 1))
+        return not rest or any(glob_matches(rest, path[:n]) for n in range(len(path) + 1))
+    if path[-1:] == ("~",) and glob_matches(glob, path[:-1]):
+        return True
     if not path or not (path[-1] == last or fnmatch.fnmatchcase(path[-1], last)):
         return False
-    return not rest or _glob_matches(rest, path[:-1])
+    return not rest or glob_matches(rest, path[:-1])
 
 
 def _specificity(glob: str) -> tuple[int, int]:

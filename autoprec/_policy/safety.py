@@ -10,17 +10,20 @@ from autoprec._policy.dtypes import squash, suggest
 
 COMPUTE, FULL, ACTIVATION, KEEP = RULES = ("compute", "full", "activation", "keep")
 
-# What an op is, as far as the engine cares. Every kind from POINTWISE to MOVE is cheap and pure,
-# so the backward pass may recompute it.
+# What an op is, as far as the engine cares.
 POINTWISE = "pointwise"  # Its derivative needs its operands.
 SUM = "sum"  # Adds its operands, like a residual connection.
 LINEAR = "linear"  # Pointwise, and its derivative needs nothing saved.
 REDUCTION = "reduction"
-MOVE = "move"  # Rearranges or repeats values without arithmetic.
+MOVE = "move"  # Rearranges values without arithmetic.
+REPEAT = "repeat"  # May copy one value to many places, so its derivative is a sum.
 CAST = "cast"
 MATMUL = "matmul"
 CALL = "call"  # Holds a program, which is rewritten in turn.
 OTHER = "other"
+
+LINEAR_KINDS = frozenset((SUM, LINEAR, MOVE, REPEAT, CAST))
+CHEAP_KINDS = LINEAR_KINDS | {POINTWISE, REDUCTION}  # The backward pass may recompute these.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,20 +82,20 @@ SAFETY_LIST: dict[str, Entry] = {
     **_rows(ACTIVATION, POINTWISE, "tanh logistic erf erfc", "the result is bounded and smooth"),
     **_rows(ACTIVATION, POINTWISE, "max min abs sign clamp select_n",
             "picks one of its operands, or a sign"),
-    **_rows(ACTIVATION, POINTWISE, "eq ne lt le gt ge",
-            "compares the same values that the arithmetic around it sees"),
     **_rows(ACTIVATION, REDUCTION, "reduce_max reduce_min", "picks one of its operands"),
     **_rows(ACTIVATION, OTHER, "argmax argmin cummax cummin", "picks one of its operands"),
     **_rows(ACTIVATION, MOVE,
             "reshape transpose squeeze rev slice dynamic_slice split concatenate stack unstack "
             "pad stop_gradient",
             "moves values without changing them"),
-    **_rows(ACTIVATION, MOVE, "broadcast_in_dim broadcast_to tile gather",
+    **_rows(ACTIVATION, REPEAT, "broadcast_in_dim broadcast_to tile gather",
             "repeats values; the sum that this becomes in the backward pass is float32"),
     **_rows(ACTIVATION, OTHER, "sharding_constraint reshard pvary name",
             "labels a value without changing it"),
 
     **_rows(KEEP, CAST, "convert_element_type", "the program's own casts are honoured"),
+    **_rows(KEEP, POINTWISE, "eq ne lt le gt ge is_finite",
+            "answers for the values that the program sees"),
     **_rows(KEEP, CALL, "jit scan while cond remat2 closed_call call eval_jaxpr",
             "its types stay, and the program inside follows the policy"),
     **_rows(KEEP, CALL, "custom_jvp_call custom_vjp_call shard_map",
@@ -119,7 +122,7 @@ SAFETY_LIST: dict[str, Entry] = {
             "shape_assertion log_extend log_read new_log",
             "the host expects the declared dtypes"),
     **_rows(KEEP, OTHER,
-            "bitcast_convert_type reduce_precision nextafter is_finite eq_to le_to lt_to "
+            "bitcast_convert_type reduce_precision nextafter eq_to le_to lt_to "
             "from_edtype to_edtype raw_bits",
             "its meaning depends on the exact format"),
     **_rows(KEEP, OTHER,

@@ -1,0 +1,203 @@
+"""`autocast`, and the other ways to open a region."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from autoprec import _compat
+from autoprec._engine import misses
+from autoprec._engine.region import CURRENT, Region, Report, Site
+from autoprec._engine.trace import AutocastTrace, entered
+from autoprec._policy.policy import Compute, Policy, PolicyLike, get_policy
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+Hook = Callable[[Policy, bool], contextlib.AbstractContextManager[Any]]
+
+_hooks: list[Hook] = []
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.open_blocks: list[tuple[autocast, contextlib.ExitStack]] = []
+
+
+_thread = _Thread()
+
+
+class autocast:
+    """Runs JAX code in mixed precision: a context manager, and a decorator for any function.
+
+    Matmuls and convolutions run in the policy's compute format, forward and backward, and
+    sensitive maths in at least float32. Shapes and dtypes stay as they are without autocast;
+    `explain` shows what ran in what. Put it innermost, around the model or the loss. The
+    innermost block wins, and a block belongs to the thread that opened it.
+
+    Args:
+        policy: Anything that `get_policy` accepts.
+        enabled: If False, the code inside runs as written and needs no policy.
+
+    >>> import autoprec, jax.numpy as jnp
+    >>> x = jnp.full((2, 2), 1.001)
+    >>> with autoprec.autocast("bf16"):
+    ...     (x @ x)[0]
+    Array([2., 2.], dtype=float32)
+    """
+
+    def __init__(self, policy: PolicyLike | None = None, *, enabled: bool = True) -> None:
+        if not isinstance(enabled, (bool, np.bool_)):
+            raise TypeError(f"enabled={enabled!r} is not a bool. Pass True or False.")
+        if policy is None and enabled:
+            raise TypeError(
+                "autocast needs a policy. Write autocast('bf16'), or autocast(enabled=False) to "
+                "run code as written."
+            )
+        parsed = None if policy is None else get_policy(policy)
+        self._policy = parsed if enabled else None
+
+    def __enter__(self) -> None:
+        stack = contextlib.ExitStack()
+        stack.enter_context(_block(self._policy, decorated=False))
+        _thread.open_blocks.append((self, stack))
+
+    def __exit__(self, *exception: Any) -> None:
+        if not _thread.open_blocks or _thread.open_blocks[-1][0] is not self:
+            raise RuntimeError(
+                "This autocast block is not the innermost one that its thread opened. A block "
+                "cannot span a yield or an await; close it before, and open another after."
+            )
+        _thread.open_blocks.pop()[1].__exit__(*exception)
+
+    def __call__(self, fn: Callable[P, T]) -> Callable[P, T]:
+        """Returns `fn` under this policy, with its results in `output_dtype` if that is set."""
+        _check_decoratable(fn)
+
+        @functools.wraps(fn, updated=())
+        def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+            with _block(self._policy, decorated=True) as policy:
+                result = fn(*args, **kwargs)
+                return result if policy is None else cast_floats(result, policy.output_dtype)
+
+        return wrapped
+
+
+def current_policy() -> Policy | None:
+    """Returns the policy in force here, or None outside autocast and where it is disabled.
+
+    >>> import autoprec
+    >>> with autoprec.autocast("half"):
+    ...     autoprec.current_policy()
+    Policy('fp16')
+    """
+    return _here().region.policy
+
+
+def cast_floats(tree: T, dtype: np.dtype | None) -> T:
+    """Returns `tree` with its floating-point arrays in `dtype`, or unchanged if that is None."""
+
+    def cast(leaf: Any) -> Any:
+        is_array = isinstance(leaf, (jax.Array, np.ndarray, np.generic))
+        return leaf.astype(dtype) if is_array and jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+    return tree if dtype is None else jax.tree.map(cast, tree)
+
+
+def add_hook(hook: Hook) -> None:
+    """Enters `hook(policy, decorated)` inside every enabled block, to install interceptors."""
+    _hooks.append(hook)
+
+
+@contextlib.contextmanager
+def module_region(
+    path: Sequence[str], cls: type | None = None, default: Compute | None = None
+) -> Iterator[Compute | Policy | None]:
+    """Runs one module call under the rule that matches it, and yields that rule or None.
+
+    Args:
+        path: The module's name and its parents', outermost first.
+        cls: Its class.
+        default: The format that it needs if the policy has no rule for it.
+    """
+    site = _here()
+    if site.region.policy is None:
+        yield None
+        return
+    region, rule = site.region.match(path, cls)
+    if rule is None and default is not None:
+        name = "this module" if cls is None else cls.__name__
+        region, rule = region.inside(default, f"{name} (by default)"), default
+    # A program that is traced inside an eager block may be lowered without ever reaching it.
+    hidden = region.eager and _compat.is_staging(_compat.current_trace(), until=AutocastTrace)
+    if rule is None and (not hidden or isinstance(_compat.current_trace(), AutocastTrace)):
+        yield None
+        return
+    if rule is None:
+        region = Site(region).descend(_compat.name_stack().stack).region
+    with entered(dataclasses.replace(site, region=dataclasses.replace(region, eager=False))):
+        yield rule
+
+
+@contextlib.contextmanager
+def reporting(*, override: Callable[[Policy, int], Policy] | None = None, matmul: Callable[..., Any] | None = None) -> Iterator[None]:
+    """Traces for a report: recomputed ops keep their own scopes and source lines.
+
+    Args:
+        override: Maps each enabled block's policy, and the number of such blocks around it, to
+            the policy that it runs.
+        matmul: Called as `matmul(format, op, lhs, rhs)` in place of `format.run(op, lhs, rhs)`.
+            Both callables become part of JAX's cache keys.
+    """
+    with CURRENT(Region(report=Report(override, matmul))):
+        yield
+
+
+def _here() -> Site:
+    """Returns the site of the running code. The region is all that crosses a transformation."""
+    trace, region = _compat.current_trace(), CURRENT.value or Region()
+    if isinstance(trace, AutocastTrace) and trace.region is region:
+        return dataclasses.replace(trace.site(), handled=None)
+    return Site(region, Site(Region()).descend(_compat.name_stack().stack).path)
+
+
+@contextlib.contextmanager
+def _block(policy: Policy | None, *, decorated: bool) -> Iterator[Policy | None]:
+    site = _here()
+    report = site.region.report
+    if policy is not None and report is not None and report.override is not None:
+        policy = report.override(policy, report.depth)
+        report = dataclasses.replace(report, depth=report.depth + 1)
+    eager = not _compat.is_staging(_compat.current_trace())
+    region = Region(policy, policy, eager=eager, report=report)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(entered(dataclasses.replace(site, region=region)))
+        if policy is not None:
+            stack.enter_context(misses.watching(policy))
+            for hook in _hooks:
+                stack.enter_context(hook(policy, decorated))
+        yield policy
+
+
+def _check_decoratable(fn: Any) -> None:
+    if not callable(fn):
+        raise TypeError(
+            f"autocast decorates functions, and got a {type(fn).__name__}. For a transformed "
+            "Haiku model, use autoprec.transform."
+        )
+    tests = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+    if any(test(f) for test in tests for f in (fn, type(fn).__call__)):
+        raise TypeError(
+            f"Cannot autocast {getattr(fn, '__name__', fn)!r}: a generator or coroutine runs after "
+            "the call has returned. Open a `with autocast(...)` block inside it, between its "
+            "yields or awaits."
+        )

@@ -1,0 +1,270 @@
+"""Runs one op under a policy. Both the trace and the jaxpr rewriter come through here."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal, Primitive
+
+from autoprec import _compat
+from autoprec._engine import chains, decisions, marks, programs, recompute
+from autoprec._engine.region import Site
+from autoprec._engine.values import CASTABLE, NARROW, Value
+from autoprec._policy import safety
+from autoprec._policy.dtypes import F32
+
+# Returns `fn` so that it runs under the site's policy whenever JAX calls it. Given avals, it
+# takes and returns float32 in place of 16 bits, and appends the declared results to the list.
+Reenter = Callable[[Callable[..., Any], Site, "tuple[Sequence[Any], list[Any]] | None"], Any]
+
+
+class Interpreter:
+    """Emits ops under the trace that is current when its methods are called.
+
+    Attributes:
+        staging: Whether that trace builds a program, so that dead code costs nothing.
+    """
+
+    def __init__(self, staging: bool, reenter: Reenter) -> None:
+        self.staging = staging
+        self._reenter = reenter
+
+    def apply(
+        self,
+        primitive: Primitive,
+        params: dict[str, Any],
+        operands: Sequence[Value],
+        site: Site,
+        jaxpr: Any = None,
+    ) -> list[Value]:
+        """Returns the op's results. `jaxpr` is the program of a call that takes functions."""
+        entry = safety.lookup(primitive.name, site.policy.ops)
+        mark = site.handled or site.mark(entry.rule, entry.why)
+        if entry.kind == safety.CALL:
+            return self._call(primitive, params, operands, site, mark, jaxpr)
+        dtype = None
+        if site.handled:
+            pass
+        elif entry.kind == safety.MATMUL:
+            return self._matmul(primitive, params, operands, entry, site)
+        elif entry.kind == safety.CAST:
+            if operands[0].dtype in CASTABLE and params["new_dtype"] in CASTABLE:
+                return self._cast(primitive, params, operands[0], site, mark)
+        elif self._is_narrow_sum(operands, entry, site):
+            dtype = site.policy.activation_dtype
+            operands = [self.settle(value, site, dtype, narrow=True) for value in operands]
+            return self._run(primitive, params, operands, site, mark, safety.OTHER, dtype)
+        else:
+            dtype = decisions.op_dtype(params, operands, entry, site)
+        return self._run(primitive, params, operands, site, mark, entry.kind, dtype)
+
+    def run_jaxpr(self, closed: Any, operands: Sequence[Value], site: Site) -> list[Value]:
+        """Replays a jaxpr op by op."""
+        jaxpr, consts = _compat.split_closed(closed)
+        values = [*map(Value, consts), *operands]
+        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
+
+        def read(atom: Any) -> Value:
+            return Value(atom.val, atom.aval) if isinstance(atom, Literal) else env[atom]
+
+        outer = _compat.name_stack()
+        for eqn in jaxpr.eqns:
+            names = eqn.source_info.name_stack
+            # JAX's own functions are traced once, so their tracebacks lead to the first caller.
+            traceback = None if _compat.is_library(jaxpr) else eqn.source_info.traceback
+            with _compat.located(traceback, outer + names), eqn.ctx.manager:
+                results = self.apply(
+                    eqn.primitive,
+                    eqn.primitive.get_bind_params(eqn.params),
+                    [read(atom) for atom in eqn.invars],
+                    site.descend(names.stack),
+                    eqn.params.get("call_jaxpr"),
+                )
+            env.update(zip(eqn.outvars, results, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def settle(
+        self, value: Value, site: Site, dtype: np.dtype | None = None, *, narrow: bool = False
+    ) -> Value:
+        """Returns `value` for a consumer that ends its chain. See `recompute.settle`."""
+        if value.step is None:
+            return value
+        return recompute.settle(
+            value,
+            value.dtype if dtype is None else dtype,
+            checkpoint=self._recomputes(site) and site.policy.compute != "f32",
+            activation_dtype=site.policy.activation_dtype if narrow else F32,
+            labelled=site.region.report is not None,
+        )
+
+    def tracks(self, site: Site) -> bool:
+        """Returns whether anything will use the record of how a value was made."""
+        narrow = site.policy.activation_dtype in NARROW and not site.differentiated
+        return narrow or self._recomputes(site)
+
+    def _recomputes(self, site: Site) -> bool:
+        free = self.staging and not site.differentiated and not site.checkpointed
+        return free and site.policy.recompute
+
+    def _is_narrow_sum(self, operands: Sequence[Value], entry: safety.Entry, site: Site) -> bool:
+        return (
+            site.policy.activation_dtype in NARROW
+            and (entry.kind, entry.rule) == (safety.SUM, safety.ACTIVATION)
+            and operands[0].dtype in CASTABLE
+            and not site.differentiated
+            and chains.is_residual_sum(operands)
+        )
+
+    def _run(
+        self,
+        primitive: Primitive,
+        params: dict[str, Any],
+        operands: Sequence[Value],
+        site: Site,
+        mark: marks.Mark,
+        kind: str,
+        dtype: np.dtype | None = None,
+        declared: Sequence[Any] | None = None,
+    ) -> list[Value]:
+        """Binds an op with its floats in `dtype`, or as written, and records how."""
+        chained = kind in safety.CHEAP_KINDS or kind == safety.CALL
+        if dtype is not None and declared is None:
+            declared = _compat.result_avals(primitive, params, [v.aval for v in operands])
+            params = programs.widen_combiner(params) if dtype == F32 else params
+        dtypes = tuple(
+            dtype if dtype is not None and value.dtype in CASTABLE else value.dtype
+            for value in operands
+        )
+        inputs = operands
+        if not chained:
+            inputs = [self.settle(v, site, d) for v, d in zip(operands, dtypes, strict=True)]
+        with jax.named_scope(mark):
+            arrays = [
+                value.read(dtype) if dtype is not None and value.dtype in CASTABLE
+                else value.visible()
+                for value in inputs
+            ]  # fmt: skip
+            out = primitive.bind(*arrays, **params)
+        out = out if primitive.multiple_results else [out]
+        results = [Value(data, declared[i] if declared else None) for i, data in enumerate(out)]
+        decisions.inherit(results, operands, kind)
+        if chained and self.tracks(site) and any(value.dtype in CASTABLE for value in operands):
+            info = _compat.source_info(traceback=site.region.report is not None)
+            chains.extend(chains.Op(primitive, params, operands, dtypes, kind, mark, info), results)
+            for result in results:
+                if chains.should_end(result):
+                    result.data = self.settle(result, site, result.stored_dtype).data
+                    result.step, result.settled = None, {}
+        return results
+
+    def _cast(
+        self, primitive: Primitive, params: dict[str, Any], value: Value, site: Site, mark: marks.Mark
+    ) -> list[Value]:
+        declared = _compat.result_avals(primitive, params, [value.aval])
+        if not decisions.honours_cast(value, params["new_dtype"]):
+            params = {**params, "new_dtype": F32}
+        return self._run(primitive, params, [value], site, mark, safety.CAST, F32, declared)
+
+    def _matmul(
+        self,
+        primitive: Primitive,
+        params: dict[str, Any],
+        operands: Sequence[Value],
+        entry: safety.Entry,
+        site: Site,
+    ) -> list[Value]:
+        [declared] = _compat.result_avals(primitive, params, [value.aval for value in operands])
+        matmul, format, mark = decisions.matmul_format(primitive, params, operands, entry, site)
+        if format is None:
+            return self._run(primitive, params, operands, site, mark, safety.MATMUL)
+        dtype = format.operand_dtype
+        lhs, rhs = (self.settle(v, site, dtype, narrow=dtype in NARROW) for v in operands[:2])
+        report = site.region.report
+        run = functools.partial(report.matmul, format) if report and report.matmul else format.run
+        with jax.named_scope(mark):
+            product = run(matmul, lhs.read(dtype), rhs.read(dtype))
+        activation = any(matmul.activations) or mark.rule == safety.COMPUTE
+        return [Value(product, declared, activation=activation and not site.differentiated)]
+
+    def _call(
+        self,
+        primitive: Primitive,
+        params: dict[str, Any],
+        operands: Sequence[Value],
+        site: Site,
+        mark: marks.Mark,
+        jaxpr: Any,
+    ) -> list[Value]:
+        """Runs an op that holds a program, as Python functions or as jaxprs."""
+        if "subfuns" in params:
+            return self._call_functions(primitive, params, operands, site, mark, jaxpr)
+        if not site.handled and not self._leaves_alone(primitive, params, site):
+            if self._inlines(primitive, params):
+                return self.run_jaxpr(params["jaxpr"], operands, site)
+            # The path only splits the cache, unless a rule reads it.
+            inner = Site(
+                site.region,
+                site.path if site.policy.modules else (),
+                site.differentiated,
+                site.checkpointed or primitive.name == _compat.CHECKPOINT,
+            )
+            params = programs.rewrite_params(
+                params, inner, lambda jaxpr, args: self._rewrite(jaxpr, args, inner)
+            )
+        return self._run(primitive, params, operands, site, mark, safety.OTHER)
+
+    def _leaves_alone(self, primitive: Primitive, params: dict[str, Any], site: Site) -> bool:
+        """Returns whether a jit would come out of the rewriter as it went in."""
+        if primitive.name != _compat.JIT:
+            return False
+        summary = programs.summarise(params["jaxpr"])
+        busy = self.staging or self.tracks(site) or site.policy.modules or site.policy.ops
+        return not summary.floats or (summary.plain and not busy)
+
+    def _inlines(self, primitive: Primitive, params: dict[str, Any]) -> bool:
+        """Returns whether a jit is a mere part of an expression, as `jnp.where`'s is."""
+        if not _compat.is_plain_jit(primitive, params):
+            return False
+        summary = programs.summarise(params["jaxpr"])
+        library = _compat.is_library(params["jaxpr"])
+        return (summary.flat and library) or (summary.cheap and self.staging)
+
+    def _rewrite(self, jaxpr: Any, args: Sequence[Any], site: Site) -> list[Any]:
+        interpreter = Interpreter(True, self._reenter)
+        results = interpreter.run_jaxpr(jaxpr, [Value(arg) for arg in args], site)
+        results = [interpreter.settle(value, site) for value in results]
+        with jax.named_scope(marks.RESTORE):
+            return [value.visible() for value in results]
+
+    def _call_functions(
+        self,
+        primitive: Primitive,
+        params: dict[str, Any],
+        operands: Sequence[Value],
+        site: Site,
+        mark: marks.Mark,
+        jaxpr: Any,
+    ) -> list[Value]:
+        """Runs `custom_jvp`, `custom_vjp` or `shard_map`, keeping the rules and casting in them."""
+        is_jvp = primitive.name == _compat.CUSTOM_JVP
+        chained = is_jvp and jaxpr is not None and programs.summarise(jaxpr).cheap
+        kind = safety.CALL if chained else safety.OTHER
+        if site.handled:
+            return self._run(primitive, params, operands, site, mark, kind)
+        # `jax.nn.softmax` and `relu` are such calls, so float32 values must pass through them.
+        widen = is_jvp and not params["symbolic_zeros"] and any(v.dtype in NARROW for v in operands)
+        declared: list[Any] = []
+        boundary = ([value.aval for value in operands], declared) if widen else None
+        inner = dataclasses.replace(site, checkpointed=site.checkpointed or chained)
+        functions = tuple(
+            _compat.decorate(function, lambda fn: self._reenter(fn, inner, boundary))
+            for function in params["subfuns"]
+        )
+        params = {**params, "subfuns": functions}
+        dtype = F32 if widen else None
+        return self._run(primitive, params, operands, site, mark, kind, dtype, declared)

@@ -1,0 +1,86 @@
+"""Warns when part of a block escapes its policy."""
+
+import contextlib
+import dataclasses
+import inspect
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from autoprec import _compat
+from autoprec._engine.region import CURRENT, MATCHED
+from autoprec._policy.policy import Policy, pattern_name
+
+_FIX = "Put autocast inside the transformation, as in jax.jit(autoprec.autocast(policy)(fn))."
+
+
+class AutocastWarning(UserWarning):
+    """Some code in an autocast block did not get the policy that was meant for it."""
+
+
+@dataclasses.dataclass
+class _Activity(threading.local):
+    ops: int = 0
+    unclaimed_trace: bool = False  # A program was traced, and no op has reached us since.
+
+
+_activity = _Activity()
+
+
+def saw_op() -> None:
+    _activity.ops += 1
+    _activity.unclaimed_trace = False
+
+
+def warn(message: str) -> None:
+    """Warns at the nearest line of the user's code."""
+    frames = enumerate(inspect.stack(0), start=1)
+    level = next((n for n, frame in frames if not _compat.is_internal_file(frame.filename)), 1)
+    warnings.warn(message, AutocastWarning, stacklevel=level)
+
+
+@contextlib.contextmanager
+def watching(policy: Policy) -> Iterator[None]:
+    """Checks one block, if it ends without an exception."""
+    setting = jax.config.jax_default_matmul_precision
+    if setting not in (None, "default", "bfloat16") and policy.compute != "f32":
+        warn(
+            f"jax.default_matmul_precision is {setting!r}, which gives every matmul an explicit "
+            "precision, so autocast leaves them all alone. Unset it, or set it only around the "
+            "code that needs it."
+        )
+    ops = _activity.ops
+    yield
+    if _activity.unclaimed_trace:
+        _activity.unclaimed_trace = False
+        warn(f"A jaxpr made inside an autocast block was not run there, so it is not cast. {_FIX}")
+    unmatched = [key for key, _ in policy.modules if (policy, key) not in MATCHED]
+    if unmatched and _activity.ops > ops:
+        warn(
+            f"The module rule for {', '.join(map(pattern_name, unmatched))} matched nothing. "
+            "A path matches whole trailing names, such as 'head' or 'block_*/mlp'; "
+            "autoprec.explain lists a model's paths."
+        )
+
+
+def _on_event(event: str, *_: Any, **__: Any) -> None:
+    """JAX reports each trace and lowering. Ours happen outside the region, so these are not."""
+    region = CURRENT.value
+    if region is None or region.policy is None or region.report is not None:
+        return
+    if not isinstance(_compat.current_trace(), _compat.Interceptor):
+        return
+    if event == _compat.LOWERING_EVENT:
+        _activity.unclaimed_trace = False
+        warn(
+            "A function was lowered or exported inside an autocast block, which never sees it; "
+            f"only its modules are cast. {_FIX}"
+        )
+    elif event == _compat.TRACING_EVENT and _compat.is_making_jaxpr():
+        _activity.unclaimed_trace = True
+
+
+jax.monitoring.register_event_duration_secs_listener(_on_event)

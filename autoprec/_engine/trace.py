@@ -1,0 +1,118 @@
+"""The JAX trace that hands every primitive to the interpreter.
+
+It has no tracers and stages nothing, so Python control flow, side effects and eager calls work
+as they do without it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive, set_current_trace
+
+from autoprec import _compat
+from autoprec._engine import marks, misses
+from autoprec._engine.interpreter import Interpreter
+from autoprec._engine.region import CURRENT, Site
+from autoprec._engine.values import CASTABLE, NARROW, Table, Value, dtype_of, is_tracer
+from autoprec._policy.dtypes import F32
+
+
+class AutocastTrace(_compat.Interceptor):
+    """Intercepts the ops of one region. Regions nested directly in it share its table."""
+
+    def __init__(self, site: Site) -> None:
+        outer = _compat.current_trace()
+        nested = isinstance(outer, AutocastTrace)
+        super().__init__(outer.parent_trace if nested else outer)
+        self.table: Table = outer.table if nested else Table()
+        self.interpreter = Interpreter(_compat.is_staging(self.parent_trace), _reenter)
+        self.region = site.region
+        self._site = site
+        self._depth = len(_compat.name_stack())
+
+    def site(self) -> Site:
+        """Returns where an op bound now would stand."""
+        return self._site.descend(_compat.name_stack().stack[self._depth :])
+
+    def intercept(self, primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
+        misses.saw_op()
+        site = self.site()
+        if site.handled or site.region.policy is None:
+            with self._below(), jax.named_scope(site.handled or marks.DISABLED):
+                return primitive.bind(*args, **params)
+        staged = None
+        if primitive.name == _compat.CUSTOM_JVP and self.interpreter.staging:
+            # A chain may run the call again later, which takes a jaxpr rather than a closure.
+            staged = _compat.stage_custom_jvp(primitive, args, params)
+        with self._below():
+            operands = [self.table.find(arg) for arg in args]
+            if staged is None:
+                results = self.interpreter.apply(primitive, params, operands, site)
+            else:
+                results = self.interpreter.run_jaxpr(staged, operands, site)
+                _compat.forget_jvp_result(params)
+            arrays = [self.publish(value, site) for value in results]
+        return arrays if primitive.multiple_results else arrays[0]
+
+    def publish(self, value: Value, site: Site) -> Any:
+        """Returns the array that the program sees, and remembers what lies behind it."""
+        with jax.named_scope(marks.RESTORE):
+            array = value.visible()
+            if not isinstance(array, jax.Array):
+                return _compat.as_array(array)
+            tracked = value.activation and self.interpreter.tracks(site)
+            if tracked and array is value.data and not is_tracer(array):
+                array = _compat.copy(array)  # Or the table would keep its own key alive.
+        wider = value.dtype in NARROW and value.stored_dtype == F32
+        if wider or tracked or (self.interpreter.staging and is_tracer(array)):
+            self.table.add(array, value)
+        return array
+
+    @contextlib.contextmanager
+    def _below(self) -> Iterator[None]:
+        # Without leaving the region, a jit that runs down here would fill the cache entry that
+        # the same jit up there looks for, and so bypass this trace from then on.
+        with set_current_trace(self.parent_trace), CURRENT(None):
+            yield
+
+
+@contextlib.contextmanager
+def entered(site: Site) -> Iterator[AutocastTrace]:
+    """Runs its body under the site's policy."""
+    trace = AutocastTrace(site)
+    with CURRENT(site.region), set_current_trace(trace):
+        yield trace
+
+
+def _reenter(
+    fn: Callable[..., Any], site: Site, boundary: tuple[Sequence[Any], list[Any]] | None
+) -> Callable[..., Any]:
+    """See `interpreter.Reenter`. A backward rule may run long after its block has closed."""
+
+    def under_policy(*args: Any, **kwargs: Any) -> Any:
+        with entered(site):
+            return fn(*args, **kwargs)
+
+    def with_wide_boundary(*args: Any) -> list[Any]:
+        assert boundary is not None
+        avals, declared = boundary
+        trace = AutocastTrace(site)
+        with trace._below():
+            args = tuple(
+                trace.publish(Value(arg, jax.typeof(arg).update(dtype=aval.dtype)), site)
+                if dtype_of(aval) in NARROW
+                else arg
+                for arg, aval in zip(args, [*avals, *avals], strict=False)
+            )
+        with CURRENT(site.region), set_current_trace(trace):
+            results = [trace.table.find(result) for result in fn(*args)]
+        if not declared:
+            declared.extend(value.aval for value in results)
+        with trace._below(), jax.named_scope(marks.RESTORE):
+            return [v.read(F32) if v.dtype in CASTABLE else v.data for v in results]
+
+    return under_policy if boundary is None else with_wide_boundary
