@@ -7,6 +7,7 @@ import contextlib
 import copy as copying
 import gc
 import inspect
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -131,7 +132,9 @@ def broadcast(array: Any, shape: tuple[Any, ...], like: Any) -> Any:
     sharding = jax.typeof(like).sharding
     explicit = like.shape == shape and any(sharding.spec)
     dimensions = tuple(range(array.ndim))
-    return lax.broadcast_in_dim(array, shape, dimensions, out_sharding=sharding if explicit else None)
+    return lax.broadcast_in_dim(
+        array, shape, dimensions, out_sharding=sharding if explicit else None
+    )
 
 
 def as_array(value: Any) -> Any:
@@ -150,7 +153,9 @@ def name_stack() -> Any:
 
 def source_info(traceback: bool = False) -> Any:
     """Returns the current name stack, with a traceback if asked, since that takes time."""
-    return source_info_util.current() if traceback else source_info_util.SourceInfo(None, name_stack())
+    return (
+        source_info_util.current() if traceback else source_info_util.SourceInfo(None, name_stack())
+    )
 
 
 def located(traceback: Any, names: Any) -> contextlib.AbstractContextManager[None]:
@@ -164,7 +169,8 @@ def is_scope(entry: Any) -> bool:
 
 
 def common_prefix(stacks: Sequence[Any]) -> Any:
-    return stacks[0][: len(os.path.commonprefix([stack.stack for stack in stacks]))]
+    columns = zip(*(stack.stack for stack in stacks), strict=False)
+    return stacks[0][: sum(1 for _ in itertools.takewhile(lambda c: len(set(c)) == 1, columns))]
 
 
 def is_internal_file(filename: str) -> bool:

@@ -149,7 +149,11 @@ def module_region(
 
 
 @contextlib.contextmanager
-def reporting(*, override: Callable[[Policy, int], Policy] | None = None, matmul: Callable[..., Any] | None = None) -> Iterator[None]:
+def reporting(
+    *,
+    override: Callable[[Policy, int], Policy] | None = None,
+    matmul: Callable[..., Any] | None = None,
+) -> Iterator[None]:
     """Traces for a report: recomputed ops keep their own scopes and source lines.
 
     Args:

@@ -163,7 +163,12 @@ class Interpreter:
         return results
 
     def _cast(
-        self, primitive: Primitive, params: dict[str, Any], value: Value, site: Site, mark: marks.Mark
+        self,
+        primitive: Primitive,
+        params: dict[str, Any],
+        value: Value,
+        site: Site,
+        mark: marks.Mark,
     ) -> list[Value]:
         declared = _compat.result_avals(primitive, params, [value.aval])
         if not decisions.honours_cast(value, params["new_dtype"]):

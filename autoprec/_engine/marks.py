@@ -16,24 +16,26 @@ class Mark(str):
 
     Attributes:
         rule: `"compute"`, `"full"`, `"activation"` or `"keep"`.
-        format: The format that a matmul ran in, such as `"bf16"` or `"fp8"`; else empty.
+        ran_in: The format that a matmul ran in, such as `"bf16"` or `"fp8"`; else empty.
         reason: Why the op got this rule and format.
         origin: The module rule in force, as written in code; empty outside any.
         policy: The policy in force; None for the engine's own bookkeeping.
     """
 
     rule: str
-    format: str
+    ran_in: str
     reason: str
     origin: str
     policy: Policy | None
 
 
 @functools.lru_cache(maxsize=4096)
-def mark(rule: str, reason: str, origin: str = "", policy: Policy | None = None, format: str = "") -> Mark:
+def mark(
+    rule: str, reason: str, origin: str = "", policy: Policy | None = None, format: str = ""
+) -> Mark:
     """Returns the mark for one decision."""
     result = Mark(f"autoprec[{format or rule}]")
-    result.rule, result.format, result.reason, result.origin = rule, format, reason, origin
+    result.rule, result.ran_in, result.reason, result.origin = rule, format, reason, origin
     result.policy = policy
     return result
 

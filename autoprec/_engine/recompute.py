@@ -152,7 +152,9 @@ def _compile(
 
 
 def _is_constant(value: Value) -> bool:
-    return value.dtype in CASTABLE and not value.aval.shape and not isinstance(value.data, jax.Array)
+    return (
+        value.dtype in CASTABLE and not value.aval.shape and not isinstance(value.data, jax.Array)
+    )
 
 
 def _emit(
@@ -162,13 +164,17 @@ def _emit(
         # Names inside a checkpoint are relative, so bind it under the scopes that all ops share.
         stacks = [op.source_info.name_stack for op in ops]
         shared = _compat.common_prefix([*stacks, _compat.source_info().name_stack])
-        places = [(op.source_info.traceback, op.source_info.name_stack[len(shared) :]) for op in ops]
+        places = [
+            (op.source_info.traceback, op.source_info.name_stack[len(shared) :]) for op in ops
+        ]
         run = functools.partial(_run, program, places)
         with _compat.located(None, shared), jax.named_scope(marks.RECOMPUTE):
             return (jax.checkpoint(run) if checkpoint else run)(*arrays)
     if not checkpoint:
         return _run(program, None, *arrays)
-    if any(op.kind == safety.CALL for op in ops):  # Its rules are closures, which never compare equal.
+    if any(
+        op.kind == safety.CALL for op in ops
+    ):  # Its rules are closures, which never compare equal.
         return jax.checkpoint(functools.partial(_run, program, None))(*arrays)
     return _checkpointed(program)(*arrays)
 

@@ -149,7 +149,12 @@ def get_policy(policy: PolicyLike, **options: Any) -> Policy:
 
 def uses_fp16(policy: Policy) -> bool:
     """Returns whether fp16 appears anywhere in `policy`, so that gradients need a loss scale."""
-    dtypes = (policy.compute_dtype, policy.activation_dtype, policy.param_dtype, policy.output_dtype)
+    dtypes = (
+        policy.compute_dtype,
+        policy.activation_dtype,
+        policy.param_dtype,
+        policy.output_dtype,
+    )
     return FP16 in dtypes or any(uses_fp16(get_policy(rule)) for _, rule in policy.modules)
 
 
