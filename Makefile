@@ -40,6 +40,6 @@ clean:  ## Remove the virtualenvs and build products
 # One virtualenv for each extra in setup.cfg.
 $(VENVS)/%/installed: setup.cfg
 	"$(PYTHON)" -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check \
 		--editable '.[$*]' $(if $(JAX),'jax==$(JAX)')
 	touch $@

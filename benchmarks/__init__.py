@@ -1,0 +1,1 @@
+"""Compares autoprec with hand-placed casts. Start with `run.py`."""

@@ -1,0 +1,11 @@
+"""The benchmark's models, each written once without casts, with its hand-cast versions."""
+
+from benchmarks.models import gpt, llama, resnet
+from benchmarks.models.base import Model
+
+MODELS: dict[str, Model] = {
+    "gpt": gpt.MODEL,
+    "llama": llama.MODEL,
+    "resnet50": resnet.MODEL,
+    "scanned": gpt.SCANNED,
+}

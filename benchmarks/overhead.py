@@ -1,0 +1,47 @@
+"""Measures what autocast costs in Python: tracing a gradient, and calling a compiled step."""
+
+import contextlib
+import gc
+import statistics
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import autoprec
+from benchmarks import rows
+from benchmarks.models import Model
+
+
+def trace_seconds(model: Model, row: str, config: Any, repeats: int = 3) -> float:
+    """Returns the least CPU time taken to trace the gradient, with JAX's caches empty."""
+    shapes, times = model.shapes(config), []
+    for _ in range(repeats):
+        jax.clear_caches()
+        gc.collect()
+        start = time.process_time()
+        jax.jit(rows.step(model, row, config)).trace(*shapes)
+        times.append(time.process_time() - start)
+    return min(times)
+
+
+def call_milliseconds(*, autocast: bool, arrays: int = 100, calls: int = 200) -> float:
+    """Returns the median time of a call to a compiled step, inside a `with` block or not."""
+
+    def loss(params: list[jax.Array], x: jax.Array) -> jax.Array:
+        for w in params:
+            x = jnp.tanh(x @ w)
+        return x.sum()
+
+    @jax.jit
+    def step(params: list[jax.Array], x: jax.Array) -> list[jax.Array]:
+        return jax.tree.map(lambda w, g: w - 0.01 * g, params, jax.grad(loss)(params, x))
+
+    params, x, times = [jnp.eye(4) for _ in range(arrays)], jnp.ones((4, 4)), []
+    with autoprec.autocast("bf16") if autocast else contextlib.nullcontext():
+        for _ in range(calls):
+            start = time.perf_counter()
+            params = jax.block_until_ready(step(params, x))
+            times.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(times)
