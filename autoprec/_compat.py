@@ -208,6 +208,26 @@ def is_plain_jit(primitive: Primitive, params: dict[str, Any]) -> bool:
     )
 
 
+def without_dead_code(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """Returns a jaxpr with the same inputs and outputs, and no op that they don't need."""
+    jaxpr, consts = split_closed(closed)
+    jaxpr, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    return ClosedJaxpr(jaxpr, consts)
+
+
+def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
+    """Returns how many constants and how many carries a scan has."""
+    if "num_carry" in params:  # Until JAX 0.10 is dropped.
+        return params["num_consts"], params["num_carry"]
+    consts, carries, _ = params["ft_in"].unpack()
+    return len(consts), len(carries)
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    """Returns a concrete value. Inside an eager `shard_map`, the devices are its first axis."""
+    return np.asarray(value.val if isinstance(value, core.Tracer) else value)
+
+
 def retrace(like: Any, fn: Callable[..., Any], avals: Sequence[Any] | None = None) -> Any:
     """Returns `fn` as a jaxpr without dead code that can stand where `like` does."""
     original, had_consts = split_closed(like)

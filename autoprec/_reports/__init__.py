@@ -1,3 +1,6 @@
-"""What ran in which precision, and what broke."""
+"""Reports on what ran in which precision, and on what it cost in accuracy."""
 
-__all__: list[str] = []
+from autoprec._reports.audit import audit
+from autoprec._reports.explain import explain
+
+__all__ = ["audit", "explain"]

@@ -1,0 +1,190 @@
+"""A call of the user's function, and the programs that it traces to."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+
+from autoprec import _compat
+from autoprec._engine import context, marks
+from autoprec._policy.dtypes import F32
+from autoprec._policy.policy import Policy
+from autoprec._reports.walk import is_float, is_matmul, walk
+
+ArgNums = int | Sequence[int] | None
+
+_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A traced call, without dead code.
+
+    Attributes:
+        jaxpr: Takes the call's arrays. A backward pass adds the loss scale as a last input.
+        results: Its outputs, grouped by the items of the tuple that it returns.
+    """
+
+    jaxpr: ClosedJaxpr
+    results: list[list[jax.ShapeDtypeStruct]]
+
+    @functools.cached_property
+    def has_backward(self) -> bool:
+        """Whether any of its ops belongs to a backward pass."""
+        return any(visit.place.backward for visit in walk(self.jaxpr.jaxpr))
+
+
+def check_arguments(name: str, fn: Any, argnums: Any) -> None:
+    """Raises unless `fn` and `argnums` suit the report called `name`."""
+    if not callable(fn):
+        raise TypeError(
+            f"{name} takes a function, and got a {type(fn).__name__}. Write "
+            f"{name}(fn, policy)(*args); for a transformed Haiku model, fn is its apply."
+        )
+    numbers = argnums if isinstance(argnums, (tuple, list)) else [argnums]
+    if argnums is not None and not all(type(n) is int and n >= 0 for n in numbers):
+        raise TypeError(
+            f"argnums={argnums!r} is not the position of an argument. Pass an int from 0, a tuple "
+            "of them, or None for the forward pass alone."
+        )
+
+
+class Call:
+    """A function with its arguments. Arrays are traced, and everything else is passed as it is."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        argnums: ArgNums,
+    ) -> None:
+        wanted = () if argnums is None else [argnums] if isinstance(argnums, int) else argnums
+        if argnums != 0 and max(wanted, default=-1) >= len(args):
+            raise ValueError(
+                f"argnums={argnums}, but the call has {len(args)} positional arguments. Pass the "
+                "position of the parameters."
+            )
+        self._fn = fn
+        self._outermost: list[Policy] = []
+        paths, self._tree = jax.tree.flatten_with_path((tuple(args), dict(kwargs)))
+        self._leaves = [leaf for _, leaf in paths]
+        self._slots = [i for i, leaf in enumerate(self._leaves) if isinstance(leaf, _ARRAYS)]
+        self.arrays = [self._leaves[slot] for slot in self._slots]
+        self.names = [_argument_name(paths[slot][0]) for slot in self._slots]
+        self.parameters = [
+            i
+            for i, slot in enumerate(self._slots)
+            if paths[slot][0][0].idx == 0
+            and paths[slot][0][1].idx in wanted
+            and is_float(self.arrays[i])
+        ]
+
+    @functools.cached_property
+    def as_written(self) -> Program:
+        """The forward program under the function's own autocast blocks, if it has any."""
+
+        def record(policy: Policy, depth: int) -> Policy:
+            if depth == 0:
+                self._outermost.append(policy)
+            return policy
+
+        return _trace(lambda *arrays: self._run(self._fn, arrays, override=record), self.arrays)
+
+    @functools.cached_property
+    def wrapper(self) -> Policy | None:
+        """The policy that the function is wrapped with, as opposed to an exception inside it.
+
+        Its outermost blocks wrap it if they hold all of its matmuls. A loss often has a few of its
+        own beside the model's, so they also do if they narrow most of them.
+        """
+        found = [v.place.mark for v in walk(self.as_written.jaxpr.jaxpr) if is_matmul(v.eqn)]
+        found = [mark for mark in found if mark is not marks.DISABLED]
+        formats = [mark.policy.compute for mark in found if mark and mark.policy]
+        narrowed = sum(compute != "f32" for compute in formats)
+        if len(formats) < len(found) and 2 * narrowed <= len(found):
+            return None
+        return max(self._outermost, key=lambda policy: formats.count(policy.compute), default=None)
+
+    @property
+    def has_exceptions(self) -> bool:
+        """Whether the function has outermost blocks that a report's policy does not replace."""
+        wrapper = self.wrapper
+        return any(policy != wrapper for policy in self._outermost)
+
+    def why_no_backward(self, forward: Program) -> str:
+        """Returns why `with_backward` makes no sense for this call, or "" if it does."""
+        if not self.parameters:
+            return "argnums selects no floating-point array"
+        if not forward.results or not any(map(is_float, forward.results[0])):
+            return "the function's first result is not floating-point"
+        return ""
+
+    def forward(self, policy: Policy | None, matmul: Any = None) -> Program:
+        """Traces the function under `policy`, with `matmul` in place of each format's `run`."""
+        if policy is None:
+            return self.as_written
+        run = self._under(policy, matmul)
+        return _trace(lambda *arrays: run(arrays), self.arrays)
+
+    def with_backward(self, policy: Policy | None, matmul: Any = None) -> Program:
+        """Traces the function and the gradient of its first result times a loss scale."""
+        run = self._under(policy, matmul)
+
+        def both(*inputs: Any) -> list[list[Any]]:
+            *arrays, scale = inputs
+
+            def total(parameters: list[Any]) -> tuple[jax.Array, list[Any]]:
+                given = dict(zip(self.parameters, parameters, strict=True))
+                results = run([given.get(i, array) for i, array in enumerate(arrays)])[0]
+                sums = [jnp.real(x).astype(F32).sum() for x in results if is_float(x)]
+                return sum(sums[1:], sums[0]), results
+
+            _, pullback, results = jax.vjp(
+                total, [arrays[i] for i in self.parameters], has_aux=True
+            )
+            return [results, *pullback(scale)]
+
+        return _trace(both, [*self.arrays, np.float32(1)])
+
+    def _under(self, policy: Policy | None, matmul: Any) -> Callable[[Any], list[list[Any]]]:
+        fn, override = self._fn, None
+        if policy is not None and self.wrapper is not None:
+            override = _Replace(self.wrapper, policy)
+        elif policy is not None:
+            fn = context.autocast(policy)(fn)
+        return functools.partial(self._run, fn, override=override, matmul=matmul)
+
+    def _run(self, fn: Callable[..., Any], arrays: Sequence[Any], **hooks: Any) -> list[list[Any]]:
+        given = dict(zip(self._slots, arrays, strict=True))
+        leaves = [given.get(slot, leaf) for slot, leaf in enumerate(self._leaves)]
+        args, kwargs = self._tree.unflatten(leaves)
+        with context.reporting(**hooks):
+            result = fn(*args, **kwargs)
+        items = result if isinstance(result, tuple) else (result,)
+        return [[x for x in jax.tree.leaves(item) if isinstance(x, _ARRAYS)] for item in items]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Replace:
+    """Swaps the policy of the outermost blocks. Equal swaps share JAX's caches."""
+
+    old: Policy
+    new: Policy
+
+    def __call__(self, policy: Policy, depth: int) -> Policy:
+        return self.new if (policy, depth) == (self.old, 0) else policy
+
+
+def _trace(fn: Callable[..., list[list[Any]]], arrays: Sequence[Any]) -> Program:
+    jaxpr, results = jax.make_jaxpr(fn, return_shape=True)(*arrays)
+    return Program(_compat.without_dead_code(jaxpr), results)
+
+
+def _argument_name(path: Any) -> str:
+    return ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])

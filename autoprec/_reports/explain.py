@@ -1,0 +1,110 @@
+"""`explain`: what runs in which precision, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from autoprec._policy.policy import Policy, PolicyLike, get_policy
+from autoprec._reports import walk
+from autoprec._reports.call import ArgNums, Call, Program, check_arguments
+from autoprec._reports.explanation import Explanation, Hazard, Op
+from autoprec._reports.hazards import find_hazards
+from autoprec._reports.render import dtype_name
+
+
+def explain(
+    fn: Callable[..., Any], policy: PolicyLike | None = None, *, argnums: ArgNums = 0
+) -> Callable[..., Explanation]:
+    """Returns a function that reports which of `fn`'s ops run in which dtype, and why.
+
+    It traces `fn` and runs nothing, so any array may be a `jax.ShapeDtypeStruct`. The report
+    prints as a table, shows as HTML in a notebook, and holds its data in `ops`, `matmul_flops`,
+    `narrow_share`, `wide_matmuls`, `hazards` and `saved_bytes`. To see the backward pass in the
+    table too, explain a gradient.
+
+    Args:
+        fn: Any function that JAX can trace, with or without autocast in it.
+        policy: If given, `fn` runs under it, in place of a policy that it was wrapped with.
+        argnums: The arguments that `saved_bytes` assumes a gradient for, as in `jax.grad`.
+
+    >>> import autoprec, jax, jax.numpy as jnp
+    >>> x = jax.ShapeDtypeStruct((2**20, 2**20), jnp.float32)
+    >>> report = autoprec.explain(lambda x: jax.nn.softmax(x @ x), "bf16")(x)
+    >>> report.narrow_share, {op.dtype for op in report.ops if op.name == "exp"}
+    (1.0, {'f32'})
+    """
+    check_arguments("explain", fn, argnums)
+    chosen = None if policy is None else get_policy(policy)
+
+    def explained(*args: Any, **kwargs: Any) -> Explanation:
+        call = Call(fn, args, kwargs, argnums)
+        program = call.forward(chosen)
+        visits = list(walk.walk(program.jaxpr.jaxpr))
+        saved, why_not = _saved_bytes(call, program, chosen)
+        hazards = (
+            Hazard(
+                kind, v.eqn.primitive.name, dtype_name(dtype), v.place.module, v.place.source, why
+            )
+            for v, kind, dtype, why in find_hazards(visits)
+        )
+        return Explanation(
+            ops=tuple(_op(visit) for visit in visits if walk.is_arithmetic(visit.eqn)),
+            hazards=tuple(dict.fromkeys(hazards)),
+            saved_bytes=saved,
+            notes=(*_notes(visits), *why_not),
+        )
+
+    return explained
+
+
+def _saved_bytes(
+    call: Call, forward: Program, policy: Policy | None
+) -> tuple[int | None, list[str]]:
+    if forward.has_backward:
+        return walk.saved_bytes(forward.jaxpr.jaxpr), []
+    if not (why := call.why_no_backward(forward)):
+        try:
+            return walk.saved_bytes(call.with_backward(policy).jaxpr.jaxpr), []
+        except (ValueError, TypeError, NotImplementedError) as error:  # As for a while loop.
+            why = f"JAX cannot differentiate the function: {str(error).splitlines()[0].rstrip('.')}"
+    return None, [f"Saved bytes are unknown, since {why}."]
+
+
+def _op(visit: walk.Visit) -> Op:
+    eqn, place, mark = visit.eqn, visit.place, visit.place.mark
+    avals: list[Any] = [var.aval for var in eqn.invars if walk.is_float(var.aval)]
+    dtype = max((aval.dtype for aval in avals), key=lambda dtype: dtype.itemsize)
+    name, narrow, flops = dtype_name(dtype), dtype.itemsize <= 2, walk.flops(eqn) * visit.count
+    is_matmul = walk.is_matmul(eqn)
+    if is_matmul and mark and mark.format:
+        name = mark.format
+    narrow = narrow or walk.unwrapped(eqn) is not eqn
+    return Op(
+        name=walk.unwrapped(eqn).primitive.name,
+        module=place.module,
+        source=place.source,
+        dtype=name,
+        flops=flops,
+        rule=mark.rule if mark else "",
+        reason=mark.reason if mark else "it is outside any autocast block",
+        module_rule=mark.origin if mark else "",
+        backward=place.backward,
+        is_matmul=is_matmul,
+        is_narrow=narrow,
+    )
+
+
+def _notes(visits: Sequence[walk.Visit]) -> Iterator[str]:
+    def holds_matmul(eqn: Any) -> bool:
+        return any(walk.is_matmul(v.eqn) for body in walk.bodies(eqn) for v in walk.walk(body))
+
+    loops = {v.eqn.primitive.name for v in visits if _is_dynamic(v.eqn) and holds_matmul(v.eqn)}
+    if "while" in loops:
+        yield "A while loop's FLOPs count once, since its length depends on the data."
+    if "cond" in loops:
+        yield "Every branch of a cond counts, since which one runs depends on the data."
+
+
+def _is_dynamic(eqn: Any) -> bool:
+    return eqn.primitive.name in ("while", "cond") and not eqn.params.get("branches_platforms")

@@ -1,0 +1,120 @@
+"""Runs a jaxpr one op at a time, so that every value inside jit, scan and the rest can be seen.
+
+Nothing is fused, so each value is rounded exactly as its type says. Each distinct op compiles once,
+and then serves every layer and every policy that a search tries.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from autoprec import _compat
+from autoprec._policy import safety
+from autoprec._reports.place import Place
+
+_TOP = Place()
+
+
+class Interpreter:
+    """Runs control flow in Python, and hands each other equation to `apply`."""
+
+    def apply(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
+        """Returns the results of one op. Subclasses watch it, or change it."""
+        return bind(eqn, args, eqn.params)
+
+    def run(self, program: Any, args: Sequence[Any], place: Place = _TOP) -> list[Any]:
+        """Returns the results of a jaxpr, closed or not."""
+        jaxpr, consts = _compat.split_closed(program)
+        env = dict(zip(jaxpr.constvars, consts, strict=True))
+        env.update(zip(jaxpr.invars, args, strict=True))
+        last_use = {var: eqn for eqn in jaxpr.eqns for var in eqn.invars if isinstance(var, Var)}
+        kept = {var for var in jaxpr.outvars if isinstance(var, Var)}
+
+        def read(atom: Any) -> Any:
+            return atom.val if isinstance(atom, Literal) else env[atom]
+
+        for eqn in jaxpr.eqns:
+            results = self._step(eqn, place.enter(eqn), [read(atom) for atom in eqn.invars])
+            env.update(zip(eqn.outvars, results, strict=True))
+            for var in eqn.invars:
+                if isinstance(var, Var) and last_use[var] is eqn and var not in kept:
+                    env.pop(var, None)
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _step(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
+        name = eqn.primitive.name
+        if safety.lookup(name).kind != safety.CALL:
+            return self.apply(eqn, place, args)
+        if name in ("scan", "while", "cond", "shard_map"):
+            return getattr(self, f"_{name}")(eqn, place, args)
+        (body,) = filter(_compat.is_jaxpr, eqn.params.values())
+        return self.run(body, args, place)
+
+    def _scan(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
+        start, size = _compat.scan_arity(eqn.params)
+        consts, carry, xs = args[:start], args[start : start + size], args[start + size :]
+        length = eqn.params["length"]
+        if length == 0:
+            return self.apply(eqn, place, args)
+        ys: list[Any] = [None] * length
+        for i in reversed(range(length)) if eqn.params["reverse"] else range(length):
+            x = [_take(stacked, i) for stacked in xs]
+            results = self.run(eqn.params["jaxpr"], [*consts, *carry, *x], place.at(i))
+            carry, ys[i] = results[:size], results[size:]
+        return [*carry, *(jnp.stack(y) for y in zip(*ys, strict=True))]
+
+    def _while(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
+        middle = eqn.params["cond_nconsts"]
+        end = middle + eqn.params["body_nconsts"]
+        carry, i = args[end:], 0
+        while True:
+            (going,) = self.run(eqn.params["cond_jaxpr"], [*args[:middle], *carry], place.at(i))
+            flags = _compat.to_numpy(going)
+            if not flags.any():
+                return carry
+            new = self.run(eqn.params["body_jaxpr"], [*args[middle:end], *carry], place.at(i))
+            if not flags.all():  # Under vmap or shard_map, some have finished.
+                new = [_where(going, a, b) for a, b in zip(new, carry, strict=True)]
+            carry, i = new, i + 1
+
+    def _cond(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
+        first, *others = np.unique(_compat.to_numpy(args[0]))
+        results = self.run(eqn.params["branches"][first], args[1:], place)
+        for index in others:  # Under shard_map, devices may disagree.
+            other = self.run(eqn.params["branches"][index], args[1:], place)
+            results = [_where(args[0] == index, a, b) for a, b in zip(other, results, strict=True)]
+        return results
+
+    def _shard_map(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
+        params = eqn.params
+        mesh = params["mesh"]
+        mapped = jax.shard_map(
+            lambda *shards: tuple(self.run(params["jaxpr"], shards, place)),
+            mesh=mesh if isinstance(mesh, jax.sharding.Mesh) else None,
+            in_specs=tuple(params["in_specs"]),
+            out_specs=tuple(params["out_specs"]),
+            axis_names=params["newly_manual_axes"],
+            check_vma=params["check_vma"],
+        )
+        return list(mapped(*args))
+
+
+def bind(eqn: JaxprEqn, args: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    """Returns the results of `eqn`'s primitive, always as a list."""
+    with eqn.ctx.manager:
+        results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(params))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+@jax.jit
+def _take(stacked: jax.Array, index: int) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(stacked, index, keepdims=False)
+
+
+def _where(flags: Any, a: Any, b: Any) -> jax.Array:
+    """Like `jnp.where`, with `flags` along the leading axes."""
+    return jnp.where(jnp.expand_dims(flags, range(jnp.ndim(flags), jnp.ndim(a))), a, b)

@@ -1,0 +1,106 @@
+"""Where an equation sits in the user's program: its module, source line and pass."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import sysconfig
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+
+from autoprec import _compat
+from autoprec._engine.marks import Mark, last_mark
+from autoprec._reports.probe import AsWritten
+
+# A line in one of these says less than the line of the user's that called it.
+_LIBRARIES = ("jax", "jaxlib", "haiku", "flax", "equinox", "optax", "chex", "jmp", "opt_einsum")
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_RECOMPUTED = "rematted_computation"
+_JAX_SCOPES = (_RECOMPUTED, "checkpoint")
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """The position of one equation, counting the equations around it.
+
+    Attributes:
+        path: The named scopes, outermost first.
+        source: `"file:line"` in the user's code, or "" if JAX kept none.
+        backward: Whether it runs in the backward pass.
+        recomputed: Whether it is a forward op that the backward pass repeats.
+        as_written: Whether it belongs to a probe's narrow copy of a matmul.
+        mark: What autocast decided, or None if it never saw the op.
+        iteration: The index of each enclosing loop, when the program is being run.
+    """
+
+    path: tuple[str, ...] = ()
+    source: str = ""
+    backward: bool = False
+    recomputed: bool = False
+    as_written: bool = False
+    mark: Mark | None = None
+    iteration: tuple[int, ...] = ()
+
+    @property
+    def module(self) -> str:
+        """The path as a module rule would spell it."""
+        return "/".join(self.path)
+
+    def enter(self, eqn: JaxprEqn) -> Place:
+        """Returns the place of `eqn`, which belongs to a program held by the equation here."""
+        stack = eqn.source_info.name_stack.stack
+        scopes = [entry.name for entry in stack if _compat.is_scope(entry)]
+        transforms = [entry.name for entry in stack if not _compat.is_scope(entry)]
+        recomputed = self.recomputed or _RECOMPUTED in scopes
+        backward = self.backward or recomputed or "transpose" in transforms
+        as_written = self.as_written or any(isinstance(scope, AsWritten) for scope in scopes)
+        path = tuple(name for scope in filter(_names_a_module, scopes) for name in scope.split("/"))
+        half = len(path) // 2
+        # JAX repeats the scopes around a checkpoint when it transposes one.
+        if (
+            backward
+            and eqn.primitive.name in (_compat.CHECKPOINT, "add_any")
+            and path[:half] == path[half:]
+        ):
+            path = path[:half]
+        source = _user_line(eqn.source_info.traceback) or self.source
+        mark = last_mark(stack) or self.mark
+        return Place(
+            self.path + path, source, backward, recomputed, as_written, mark, self.iteration
+        )
+
+    def at(self, index: int) -> Place:
+        """Returns this place in one iteration of the loop here."""
+        return dataclasses.replace(self, iteration=(*self.iteration, index))
+
+
+def label(module: str, source: str, iteration: tuple[int, ...] = ()) -> str:
+    """Returns a short name for a place: its module, or else its file and line."""
+    return (module or os.path.basename(source) or "?") + "".join(f"[{i}]" for i in iteration)
+
+
+def _names_a_module(scope: str) -> bool:
+    is_einsum = "->" in scope or "," in scope  # jnp.einsum opens a scope named after its formula.
+    return type(scope) is str and scope not in _JAX_SCOPES and not is_einsum
+
+
+def _user_line(traceback: Any) -> str:
+    if traceback is None:
+        return ""
+    for code, instruction in zip(*traceback.raw_frames(), strict=True):
+        if _is_user_file(code.co_filename):
+            return f"{code.co_filename}:{traceback.code_addr2line(code, instruction)}"
+    return ""
+
+
+@functools.cache
+def _is_user_file(name: str) -> bool:
+    if name.startswith((_PACKAGE, "<frozen")):
+        return False
+    _, installed, inside = name.rpartition(f"-packages{os.sep}")
+    if installed:
+        return inside.split(os.sep)[0] not in _LIBRARIES
+    return not name.startswith(_STDLIB)

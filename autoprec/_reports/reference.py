@@ -1,0 +1,154 @@
+"""Runs a probed program in true float32, and measures each matmul on the way."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+
+from autoprec import _compat
+from autoprec._policy import safety
+from autoprec._policy.dtypes import BF16, F32, FP16
+from autoprec._reports import fp8
+from autoprec._reports.interpreter import bind
+from autoprec._reports.place import Place
+from autoprec._reports.probe import Site, probe_p
+from autoprec._reports.ranges import Magnitudes
+from autoprec._reports.walk import is_float, is_matmul
+from autoprec._reports.watch import Watcher
+
+# Ops that the safety list leaves as written, but that mean the same in any dtype.
+_ANY_DTYPE = (
+    "convert_element_type copy device_put dynamic_update_slice empty empty2 iota is_finite "
+    "optimization_barrier reduce_window_max reduce_window_min select_and_gather_add sort top_k "
+    "all_gather all_gather_invariant all_to_all pmax pmin ppermute"
+).split()  # noqa: SIM905
+
+
+@dataclasses.dataclass
+class Measured:
+    """What the probes of one matmul saw, in one iteration of the loops around it."""
+
+    site: Site
+    place: Place
+    values: dict[str, Magnitudes] = dataclasses.field(
+        default_factory=lambda: defaultdict(Magnitudes)
+    )
+    gradients: dict[str, Magnitudes] = dataclasses.field(
+        default_factory=lambda: defaultdict(Magnitudes)
+    )
+    flushed: Magnitudes = dataclasses.field(default_factory=Magnitudes)  # By an FP8 cast.
+    result_dtype: Any = F32
+    squared_result: float = 0.0
+    squared_error: float = 0.0
+
+
+class Reference(Watcher):
+    """Holds every 16-bit value in float32 instead, and runs matmuls at the highest precision.
+
+    Attributes:
+        matmuls: The measurements, in the order of the forward pass.
+        backward_order: Those with gradients, in the order that the backward pass reached them.
+        largest_fp16_gradient: The largest magnitude that the backward pass would hold in fp16.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.matmuls: dict[Any, Measured] = {}
+        self.backward_order: dict[Any, Measured] = {}
+        self.largest_fp16_gradient = 0.0
+
+    def apply(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
+        if eqn.primitive is probe_p:
+            self._measure(place, args, **eqn.params)
+            return args[:1]
+        if place.as_written:  # Its overflows are the policy's, not the program's.
+            return _as_declared(eqn, args)
+        return super().apply(eqn, place, args)
+
+    def compute(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
+        results = _widened(eqn, args)
+        if place.backward and not place.recomputed and _computes(eqn):
+            for var, result in zip(eqn.outvars, results, strict=True):
+                if getattr(var.aval, "dtype", None) == FP16:
+                    self._note_fp16_gradient(result)
+        return results
+
+    def _measure(
+        self, place: Place, args: list[Any], *, site: Site, role: str, gradient: bool, **more: Any
+    ) -> None:
+        key = site, place.path, place.iteration
+        if gradient and place.backward:
+            self._note_gradient(key, Measured(site, place), role, args[0])
+        elif not gradient and role == "result" and not (place.recomputed and key in self.matmuls):
+            measured = self.matmuls.setdefault(key, Measured(site, place))
+            result, lhs, rhs, error = args
+            for name, value in {"lhs": lhs, "rhs": rhs, "result": result}.items():
+                measured.values[name].add(value)
+            measured.result_dtype = more["dtype"]
+            measured.squared_result += squared_norm(result)
+            measured.squared_error += squared_norm(error)
+            if place.backward and not place.recomputed:  # It belongs to a derivative rule.
+                self._note_gradient(key, measured, role, result)
+
+    def _note_gradient(self, key: Any, blank: Measured, role: str, gradient: Any) -> None:
+        measured = self.backward_order[key] = self.matmuls.setdefault(key, blank)
+        measured.gradients[role].add(gradient)
+        if role == "result" and (cast := fp8.scaling(measured.site.format, "gradients")):
+            measured.flushed.add(fp8.flushed(_compat.to_numpy(gradient), cast))
+        if measured.site.format.operand_dtype == FP16:
+            largest = measured.gradients[role].largest
+            self.largest_fp16_gradient = max(self.largest_fp16_gradient, largest)
+
+    def _note_fp16_gradient(self, gradient: Any) -> None:
+        values = np.abs(_compat.to_numpy(gradient))
+        largest = float(values.max(initial=0, where=np.isfinite(values)))
+        self.largest_fp16_gradient = max(self.largest_fp16_gradient, largest)
+
+
+def squared_norm(array: Any) -> float:
+    """Returns the sum of squares in float64, or inf if anything is not finite."""
+    values = _compat.to_numpy(array).ravel()
+    total = 0.0
+    for start in range(0, values.size, 2**20):  # A float64 copy of a large array is a burden.
+        part = np.abs(values[start : start + 2**20]).astype(np.float64)
+        total += float(np.square(part).sum())
+    return math.inf if math.isnan(total) else total
+
+
+def _widened(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+    name = eqn.primitive.name
+    if name == "reduce_precision":
+        return args
+    keeps = safety.lookup(name).rule == safety.KEEP and name not in _ANY_DTYPE
+    # A scatter's combiner, for one, is traced for the declared dtype.
+    if keeps or next(iter(jaxprs_in_params(eqn.params)), None) is not None:
+        return _as_declared(eqn, args)
+    params = {key: F32 if _is_16_bit(value) else value for key, value in eqn.params.items()}
+    if is_matmul(eqn):
+        params["precision"] = (jax.lax.Precision.HIGHEST,) * 2
+    args = [_cast(x, F32) if is_float(x) and _is_16_bit(x.dtype) else x for x in args]
+    return bind(eqn, args, params)
+
+
+def _as_declared(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+    dtypes = [getattr(var.aval, "dtype", None) for var in eqn.invars]
+    args = [_cast(x, t) if _is_16_bit(t) else x for x, t in zip(args, dtypes, strict=True)]
+    return bind(eqn, args, eqn.params)
+
+
+def _computes(eqn: JaxprEqn) -> bool:
+    """The backward pass also transposes saved activations, which no loss scale multiplies."""
+    return safety.lookup(eqn.primitive.name).kind not in (safety.MOVE, safety.REPEAT)
+
+
+def _is_16_bit(value: Any) -> bool:
+    return isinstance(value, np.dtype) and value in (BF16, FP16)
+
+
+def _cast(x: Any, dtype: Any) -> Any:
+    return x if getattr(x, "dtype", None) == dtype else jnp.asarray(x).astype(dtype)
