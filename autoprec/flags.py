@@ -1,0 +1,148 @@
+"""absl flags for policies and loss scales. Importing this module defines none."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from absl import flags as absl_flags
+
+from autoprec._policy.dtypes import squash
+from autoprec._policy.policy import Policy, PolicyLike, get_policy
+from autoprec._training import literals
+from autoprec._training.loss_scale import (
+    DynamicLossScale,
+    LossScale,
+    LossScaleLike,
+    StaticLossScale,
+    get_loss_scale,
+)
+
+__all__ = ["DEFINE_loss_scale", "DEFINE_policy"]
+
+# So that --help lists a flag under the module that defined it, and not under this one.
+absl_flags.disclaim_key_flags()
+
+
+def DEFINE_policy(
+    name: str,
+    default: "PolicyLike | None",
+    help: str,
+    *,
+    flag_values: absl_flags.FlagValues = absl_flags.FLAGS,
+    required: bool = False,
+    **kwargs: Any,
+) -> absl_flags.FlagHolder[Policy]:
+    """Defines a flag whose value is a `Policy`, and which survives a flagfile.
+
+    It reads any string that `get_policy` does, or a call written as in Python, such as
+    `Policy('bf16', modules={hk.Conv2D: 'fp16', 'head': 'f32'})`. A class is named with its
+    module, which is imported. Writing out a rule for a class that cannot be imported is an error.
+
+    Args:
+        name: The flag's name.
+        default: Anything that `get_policy` takes, or None.
+        help: The help text.
+        flag_values: Where to register the flag.
+        required: Whether the flag must be given. Its default must then be None.
+        **kwargs: Passed to `absl.flags.Flag`, such as `short_name`.
+
+    >>> import autoprec
+    >>> from absl import flags
+    >>> values = flags.FlagValues()
+    >>> PRECISION = autoprec.flags.DEFINE_policy("precision", "bf16", "Format.", flag_values=values)
+    >>> _ = values(["train", "--precision=Policy('half', modules={'head': 'f32'})"])
+    >>> PRECISION.value
+    Policy('fp16', modules={'head': 'f32'})
+    """
+    codec = _Codec("policy", _read_policy, _write_policy)
+    flag = _Flag(codec, codec, name, default, help, **kwargs)
+    return absl_flags.DEFINE_flag(flag, flag_values, required=required)  # type: ignore[return-value]
+
+
+def DEFINE_loss_scale(
+    name: str,
+    default: "LossScaleLike | None",
+    help: str,
+    *,
+    flag_values: absl_flags.FlagValues = absl_flags.FLAGS,
+    **kwargs: Any,
+) -> absl_flags.FlagHolder[LossScale | None]:
+    """Defines a flag whose value is the `loss_scale` of `autoprec.optimizer`.
+
+    It reads `auto` (None, so that the policy decides), `dynamic`, `none`, a fixed scale such as
+    `1024` or `2**10`, or a call such as `DynamicLossScale(2**12, growth_interval=500)`.
+
+    Args:
+        name: The flag's name.
+        default: One of those strings, or anything that `optimizer` takes as `loss_scale`.
+        help: The help text.
+        flag_values: Where to register the flag.
+        **kwargs: Passed to `absl.flags.Flag`, such as `short_name`.
+
+    >>> import autoprec
+    >>> from absl import flags
+    >>> values = flags.FlagValues()
+    >>> SCALE = autoprec.flags.DEFINE_loss_scale("loss_scale", None, "Scale.", flag_values=values)
+    >>> _ = values(["train", "--loss_scale=2**10"])
+    >>> SCALE.value
+    StaticLossScale(scale=1024.0)
+    """
+    codec = _Codec("loss scale", _read_loss_scale, _write_loss_scale)
+    flag = _Flag(codec, codec, name, default, help, **kwargs)
+    absl_flags.DEFINE_flag(flag, flag_values)
+    return absl_flags.FlagHolder(flag_values, flag)  # None is a value, whatever the default.
+
+
+class _Codec(absl_flags.ArgumentParser, absl_flags.ArgumentSerializer):
+    """Reads a value, and writes it as text that is sure to read back the same."""
+
+    def __init__(self, kind: str, read: Callable[[Any], Any], write: Callable[[Any], str]) -> None:
+        self._kind, self._read, self._write = kind, read, write
+
+    def flag_type(self) -> str:
+        return self._kind
+
+    def parse(self, argument: Any) -> Any:
+        return self._read(argument)
+
+    def serialize(self, value: Any) -> str:
+        value = self._read(value)  # Code may have assigned any spelling to the flag.
+        text = self._write(value)
+        if self._read(text) != value:
+            raise ValueError(
+                f"{value!r} cannot be written in a flag, since {text!r} reads back as another "
+                f"{self._kind}. Set it in code."
+            )
+        return text
+
+
+class _Flag(absl_flags.Flag):
+    def serialize(self) -> str:
+        # absl leaves None out of a flagfile, which would bring back the default.
+        if self.value is None and self.default is not None and self.flag_type() == "loss scale":
+            return f"--{self.name}=auto"
+        return super().serialize()
+
+
+def _read_policy(value: Any) -> Policy:
+    return get_policy(literals.read(value) if isinstance(value, str) and "(" in value else value)
+
+
+def _write_policy(policy: Policy) -> str:
+    if isinstance(policy.compute, str) and policy == Policy(policy.compute):
+        return policy.compute
+    return literals.write(policy)
+
+
+def _read_loss_scale(value: Any) -> LossScale | None:
+    if value is None or (isinstance(value, str) and squash(value) == "auto"):
+        return None
+    if isinstance(value, str) and re.search(r"[\d(]", value):
+        value = literals.read(value)
+    return get_loss_scale(value)
+
+
+def _write_loss_scale(scale: LossScale) -> str:
+    if isinstance(scale, StaticLossScale):
+        return "none" if scale.scale == 1 else repr(scale.scale)
+    return "dynamic" if scale == DynamicLossScale() else literals.write(scale)
