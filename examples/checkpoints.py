@@ -5,7 +5,6 @@ import pathlib
 from typing import Any, Self, TypeVar
 
 import jax
-from absl import logging
 
 T = TypeVar("T")
 
@@ -29,7 +28,6 @@ class Checkpoints:
             import orbax.checkpoint as ocp
         except ImportError:
             raise CheckpointError("Checkpoints need Orbax: pip install orbax-checkpoint") from None
-        logging.set_verbosity(logging.WARNING)  # Orbax narrates each save.
         self._args = ocp.args
         options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
         path = pathlib.Path(folder).expanduser().resolve()

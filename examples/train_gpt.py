@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import tqdm
-from absl import app, flags
+from absl import app, flags, logging
 from checkpoints import CheckpointError, Checkpoints
 from corpus import Corpus, TextError, read_text
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -200,4 +200,5 @@ def main(argv: list[str]) -> None:
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(errors="replace")  # The sample may not fit the terminal's encoding.
+    logging.set_verbosity(logging.WARNING)
     app.run(main)

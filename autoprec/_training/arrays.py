@@ -9,6 +9,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from autoprec._engine.context import autocast
 from autoprec._policy.dtypes import BF16, F32, FP16
 
 
@@ -48,4 +49,4 @@ def check_count(name: str, value: Any, fix: str) -> None:
 
 def as_written() -> contextlib.AbstractContextManager[Any]:
     """Returns a block in which our own arithmetic is safe from a surrounding autocast."""
-    return contextlib.nullcontext()
+    return autocast(enabled=False)

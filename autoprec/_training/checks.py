@@ -13,7 +13,7 @@ from autoprec._training.state import OptimizerState
 # The parts of the state, and what decides the layout of each.
 _PARTS = {
     "window": "accumulate=",
-    "narrow": "rounding= or dtypes of the parameters",
+    "remainders": "rounding= or dtypes of the parameters",
     "inner": "inner optimizer, state_dtype= or parameters",
 }
 
@@ -28,7 +28,7 @@ def check_update(
             "Call update(grads, opt_state, params) with what this optimizer's init returned, and "
             "restore a checkpoint with that as its target."
         )
-    if params is None and state.narrow is not None and jax.tree.leaves(grads):
+    if params is None and state.remainders is not None and jax.tree.leaves(grads):
         raise ValueError(
             "update got no params, and needs them to round a step into 16-bit weights. "
             "Call update(grads, opt_state, params)."

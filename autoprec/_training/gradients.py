@@ -33,8 +33,8 @@ def value_and_grad(
         has_aux: Whether `fun` returns a pair.
         microbatches: Runs `fun` on this many parts of the batch in turn, with the activation
             memory of one, and averages the losses and gradients. Part `i` takes the rows
-            `i::microbatches`, so that a sharded batch stays where it is. A random key is split.
-            The auxiliary outputs are stacked along a new first axis.
+            `i::microbatches`, so that a sharded batch stays where it is, and its own version of
+            any random key. The auxiliary outputs are stacked along a new first axis.
         batch_argnums: The positional arguments that hold the batch. By default, all that are
             not differentiated. Keyword arguments and scalars reach each micro-batch whole.
         weight_fn: Takes the arguments of `fun` and returns a micro-batch's weight in the

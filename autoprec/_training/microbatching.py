@@ -16,7 +16,7 @@ _FIX = "Pass arguments that are not batched by keyword, or name the batch with b
 
 
 class Batch:
-    """A call's positional arguments, with the batched arrays stacked by micro-batch."""
+    """A call's positional arguments, from which each micro-batch takes its rows."""
 
     def __init__(
         self,
@@ -51,16 +51,22 @@ class Batch:
                 f"microbatches={count} does not divide a batch of {rows} rows. "
                 "Choose a divisor, or pad the batch and pass weight_fn=."
             )
-        self.stacked = {
-            i: _deal(x, count) if x.shape[:1] == (rows,) else jax.random.split(x, count)
-            for i, x in arrays.items()
-            if x.ndim or _is_key(x)
-        }
+        self._rows = rows
+        self.split = {i: x for i, x in arrays.items() if x.ndim or _is_key(x)}
 
-    def arguments(self, part: dict[int, jax.Array]) -> list[Any]:
-        """Returns the arguments for one micro-batch, given its slice of `stacked`."""
+    def arguments(self, index: jax.Array) -> list[Any]:
+        """Returns the arguments for one micro-batch."""
+        with as_written():
+            part = {i: self._take(x, index) for i, x in self.split.items()}
         batched = self._structure.unflatten(part.get(i, x) for i, x in enumerate(self._leaves))
         return [batched.get(i, arg) for i, arg in enumerate(self._args)]
+
+    def _take(self, x: Any, index: jax.Array) -> jax.Array:
+        if x.shape[:1] != (self._rows,):
+            return jax.random.fold_in(x, index)
+        # Rows are dealt out like cards, so that each device has some of every micro-batch.
+        hands = jnp.reshape(x, (self._rows // self.count, self.count, *x.shape[1:]))
+        return lax.dynamic_index_in_dim(hands, index, axis=1, keepdims=False)
 
 
 def average(
@@ -70,8 +76,8 @@ def average(
 ) -> tuple[jax.Array, Any, Any]:
     """Returns the mean loss, the stacked aux and the mean gradients of `run` over `batch`."""
 
-    def body(grads: Any, part: dict[int, jax.Array]) -> tuple[Any, Any]:
-        args = batch.arguments(part)
+    def body(grads: Any, index: jax.Array) -> tuple[Any, Any]:
+        args = batch.arguments(index)
         loss, aux, part_grads = run(*args)
         with as_written():
             weight = check_weight(weight_fn(*args), "weight_fn's result") if weight_fn else None
@@ -82,22 +88,21 @@ def average(
 
     with as_written():
         zeros = jax.tree.map(jnp.zeros_like, widen(batch.trained))
-    grads, (losses, weights, aux) = _scan(body, zeros, batch.stacked, batch.count)
+    grads, (losses, weights, aux) = _scan(body, zeros, batch)
     with as_written():
         total = batch.count if weights is None else weights.sum()
         total = jnp.where(total == 0, 1, total).astype(F32)  # No data is not an overflow.
         return losses.sum() / total, aux, jax.tree.map(lambda g: g / total, grads)
 
 
-def _scan(body: Callable[[Any, Any], Any], carry: Any, xs: Any, length: int) -> tuple[Any, Any]:
-    """`lax.scan`, except that an eager call does not compile the body each time."""
-    if any(map(is_traced, jax.tree.leaves((carry, xs)))):
-        return lax.scan(body, carry, xs)
+def _scan(body: Callable[[Any, Any], Any], carry: Any, batch: Batch) -> tuple[Any, Any]:
+    """`lax.scan` over the indices, except that an eager call does not compile `body` each time."""
+    indices = jnp.arange(batch.count)
+    if any(map(is_traced, jax.tree.leaves((carry, indices, batch.split)))):
+        return lax.scan(body, carry, indices)
     ys = []
-    for i in range(length):
-        with as_written():
-            part = {key: x[i] for key, x in xs.items()}
-        carry, y = body(carry, part)
+    for index in indices:
+        carry, y = body(carry, index)
         ys.append(y)
     with as_written():
         return carry, jax.tree.map(lambda *parts: jnp.stack(parts), *ys)
@@ -136,9 +141,3 @@ def _rows(arrays: dict[str, Any]) -> int:
                 f"{size}. {_FIX}"
             )
     return rows
-
-
-def _deal(x: Any, count: int) -> jax.Array:
-    """Deals rows out like cards, so that each device gives rows to every micro-batch."""
-    with as_written():
-        return jnp.swapaxes(jnp.reshape(x, (x.shape[0] // count, count, *x.shape[1:])), 0, 1)

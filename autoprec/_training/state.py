@@ -11,7 +11,7 @@ import optax
 from autoprec._policy.dtypes import F32
 from autoprec._training import loss_scale
 from autoprec._training.arrays import as_written, is_traced, select
-from autoprec._training.storage import NarrowWeights
+from autoprec._training.storage import Remainders
 from autoprec._training.window import Window
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ T = TypeVar("T")
 STUCK_AFTER = 10
 
 
-# Checkpoints store the field names of these classes, of Window and of NarrowWeights.
+# Checkpoints store the field names of these classes and of Window.
 class Progress(NamedTuple):
     """The loss scale and the counters. A step is a whole window of micro-batches."""
 
@@ -62,7 +62,7 @@ class OptimizerState(NamedTuple):
 
     progress: Progress
     inner: optax.OptState
-    narrow: NarrowWeights | None
+    remainders: Remainders
     window: Window | None
 
 

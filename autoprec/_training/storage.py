@@ -1,7 +1,7 @@
 """Runs an Optax optimizer in float32 on weights and moments that are stored in 16 bits."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import chex
 import jax
@@ -16,10 +16,9 @@ from autoprec._training.arrays import is_narrow, widen
 ROUNDINGS = ("kahan", "stochastic", "nearest")
 
 
-class NarrowWeights(NamedTuple):
-    """Present in the state if any parameter has 16 bits."""
-
-    remainders: Any  # Shaped like the parameters: int16 where compensated, otherwise None.
+# Shaped like the parameters: int16 where a weight is compensated, and a MaskedNode elsewhere.
+# If no parameter has 16 bits, it is None as a whole.
+Remainders: TypeAlias = Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +29,8 @@ class Storage:
     rounding: str
     state_dtype: np.dtype
 
-    def init(self, params: optax.Params) -> tuple[optax.OptState, NarrowWeights | None]:
-        """Returns the inner optimizer's state, and ours for 16-bit weights."""
+    def init(self, params: optax.Params) -> tuple[optax.OptState, Remainders]:
+        """Returns the inner optimizer's state, and the remainders of 16-bit weights."""
         leaves = jax.tree.leaves(params)
         inner = self.inner.init(widen(params))
         if self.state_dtype == BF16:
@@ -43,52 +42,51 @@ class Storage:
         # optax.tree_map_params finds the per-parameter state by passing a tree with no leaves.
         if leaves and not any(map(is_narrow, leaves)):
             return inner, None
-        return inner, NarrowWeights(jax.tree.map(self._first_remainder, params))
+        return inner, jax.tree.map(self._first_remainder, params)
 
     def step(
         self,
         grads: optax.Updates,
         inner: optax.OptState,
-        narrow: NarrowWeights | None,
+        remainders: Remainders,
         params: optax.Params | None,
         seed: jax.Array,
         extra_args: dict[str, Any],
-    ) -> tuple[optax.Updates, optax.OptState, NarrowWeights | None]:
-        """Returns the updates and both new states. `seed` must differ from step to step."""
-        exact = params if narrow is None else jax.tree.map(_join, params, narrow.remainders)
+    ) -> tuple[optax.Updates, optax.OptState, Remainders]:
+        """Returns the updates, the inner state and the remainders."""
+        exact = params if remainders is None else jax.tree.map(_join, params, remainders)
         moments = widen(inner) if self.state_dtype == BF16 else inner
         updates, moments = self.inner.update(grads, moments, exact, **extra_args)
         if self.state_dtype == BF16:
             moments = jax.tree.map(_store, inner, moments, _seeds(inner, rounding.fold_in(seed, 0)))
-        if narrow is not None:
+        if remainders is not None:
             seeds = _seeds(params, rounding.fold_in(seed, 1))
             pairs = jax.tree.map(self._round_step, params, exact, updates, seeds)
             updates = jax.tree.map(lambda _, pair: pair[0], params, pairs)
-            narrow = NarrowWeights(jax.tree.map(lambda _, pair: pair[1], params, pairs))
-        return updates, moments, narrow
+            remainders = jax.tree.map(lambda _, pair: pair[1], params, pairs)
+        return updates, moments, remainders
 
-    def _first_remainder(self, param: Any) -> jax.Array | None:
+    def _first_remainder(self, param: Any) -> Any:
         compensated = self.rounding == "kahan" and is_narrow(param)
-        return jnp.zeros_like(param, jnp.int16) if compensated else None
+        return jnp.zeros_like(param, jnp.int16) if compensated else optax.MaskedNode()
 
     def _round_step(
-        self, param: Any, exact: jax.Array, update: jax.Array | None, seed: jax.Array
-    ) -> tuple[jax.Array | None, jax.Array | None]:
+        self, param: Any, exact: jax.Array, update: jax.Array, seed: jax.Array
+    ) -> tuple[jax.Array, Any]:
         """Returns the float32 update that lands on a 16-bit value, and what is left over."""
-        if update is None:
-            return None, self._first_remainder(param)
         if not is_narrow(param) or self.rounding == "nearest":
-            return update, None
+            return update, optax.MaskedNode()
         target = exact + update.astype(F32)
         if self.rounding == "kahan":
             rounded, remainder = rounding.split(target, param.dtype)
         else:
-            rounded, remainder = rounding.stochastic(target, param.dtype, seed), None
+            rounded, remainder = rounding.stochastic(target, param.dtype, seed), optax.MaskedNode()
         return rounded - param.astype(F32), remainder
 
 
-def _join(param: Any, remainder: jax.Array | None) -> Any:
-    return widen(param) if remainder is None else rounding.join(param, remainder)
+def _join(param: Any, remainder: Any) -> Any:
+    masked = isinstance(remainder, optax.MaskedNode)
+    return widen(param) if masked else rounding.join(param, remainder)
 
 
 def _store(old: Any, new: Any, seed: jax.Array) -> Any:

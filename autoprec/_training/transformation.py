@@ -159,10 +159,10 @@ class _Optimizer:
     def _step(
         self, grads: Any, state: OptimizerState, params: Any, extra_args: Any
     ) -> tuple[optax.Updates, OptimizerState]:
-        updates, inner, narrow = self.storage.step(
-            grads, state.inner, state.narrow, params, state.progress.applied, extra_args
+        updates, inner, remainders = self.storage.step(
+            grads, state.inner, state.remainders, params, state.progress.applied, extra_args
         )
-        return updates, state._replace(inner=inner, narrow=narrow)
+        return updates, state._replace(inner=inner, remainders=remainders)
 
     def _decide(self, grads: Any, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns whether nothing overflowed, and whether to step, the same on every device."""
