@@ -79,8 +79,8 @@ def _write_call(name: str, args: list[Any], kwargs: dict[str, Any]) -> str:
 def _import_path(cls: type) -> str:
     """Returns the shortest path to `cls`: `haiku.Linear` outlives `haiku._src.basic.Linear`."""
     packages = cls.__module__.split(".")
-    public = [packages[:n] for n in range(1, len(packages))]
-    for parents in (*public, [packages[0], "nets"], packages):
+    public = [name for name in packages if not name.startswith("_")]
+    for parents in (*(public[: n + 1] for n in range(len(public))), packages):
         path = ".".join([*parents, cls.__qualname__])
         try:
             if _resolve(path) is cls:

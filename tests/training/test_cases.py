@@ -53,7 +53,7 @@ def test_batch_norm_is_rolled_back_with_an_overflowing_step():
     def forward(x):
         return hk.BatchNorm(True, True, 0.9)(hk.Linear(8)(x), is_training=True).var()
 
-    model = autoprec.transform_with_state(forward, "fp16")
+    model = hk.transform_with_state(autoprec.autocast("fp16")(forward))
     tx = autoprec.optimizer(optax.sgd(0.1), "fp16", loss_scale=autoprec.DynamicLossScale(8))
     x = normal(0, 16, 8)
     params, averages = jax.jit(model.init)(jax.random.key(0), x)
