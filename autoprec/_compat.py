@@ -6,7 +6,6 @@ JAX has no public form of these yet. Each can go when `jax.extend` gains one.
 import contextlib
 import copy as copying
 import gc
-import inspect
 import itertools
 import os
 from collections.abc import Callable, Sequence
@@ -25,7 +24,6 @@ CHECKPOINT = primitives.remat_p.name
 CUSTOM_JVP = primitives.custom_jvp_call_p.name
 CUSTOM_RULES = (CUSTOM_JVP, primitives.custom_vjp_call_p.name)
 
-TRACING_EVENT = "/jax/core/compile/jaxpr_trace_duration"
 LOWERING_EVENT = "/jax/core/compile/jaxpr_to_mlir_module_duration"
 
 NO_NAMES = source_info_util.NameStack()
@@ -68,8 +66,15 @@ class Interceptor(core.Trace):
         return self.intercept(primitive, args, {**params, "subfuns": (fun, fwd, bwd)})
 
     def process_shard_map(self, primitive: Any, fun: Any, args: Any, **params: Any) -> Any:
-        with set_current_trace(self):
-            return self.intercept(primitive, args, {**params, "subfuns": (fun,)})
+        layout = []  # JAX wants the results back in the flat tree that `fun` returns.
+
+        def body(*args: Any) -> Any:
+            tree = fun(*args)
+            layout.append(tree.unpack_aux()[0].map(lambda _: None))
+            return tree
+
+        results = self.intercept(primitive, args, {**params, "subfuns": (body,)})
+        return layout[-1].update(list(results))
 
     def stage_value(self, value: Any) -> Any:
         with set_current_trace(self.parent_trace):
@@ -93,14 +98,6 @@ def is_staging(trace: Any, until: type | tuple[()] = ()) -> bool:
     while trace is not None and not isinstance(trace, (until, pe.DynamicJaxprTrace)):
         trace = getattr(trace, "parent_trace", None)
     return isinstance(trace, pe.DynamicJaxprTrace)
-
-
-def is_making_jaxpr() -> bool:
-    """Returns whether `jax.make_jaxpr` is running."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "make_jaxpr_f":
-        frame = frame.f_back
-    return frame is not None
 
 
 # Primitives

@@ -72,12 +72,17 @@ class autocast:
         _thread.open_blocks.append((self, stack))
 
     def __exit__(self, *exception: Any) -> None:
-        if not _thread.open_blocks or _thread.open_blocks[-1][0] is not self:
+        blocks = _thread.open_blocks
+        in_order = bool(blocks) and blocks[-1][0] is self
+        if any(block is self for block, _ in blocks):
+            while blocks[-1][0] is not self:
+                blocks.pop()[1].close()
+            blocks.pop()[1].__exit__(*exception)
+        if not in_order:
             raise RuntimeError(
                 "This autocast block is not the innermost one that its thread opened. A block "
                 "cannot span a yield or an await; close it before, and open another after."
             )
-        _thread.open_blocks.pop()[1].__exit__(*exception)
 
     def __call__(self, fn: Callable[P, T]) -> Callable[P, T]:
         """Returns `fn` under this policy, with its results in `output_dtype` if that is set."""

@@ -1,7 +1,6 @@
 """Warns when part of a block escapes its policy."""
 
 import contextlib
-import dataclasses
 import inspect
 import threading
 import warnings
@@ -14,17 +13,13 @@ from autoprec import _compat
 from autoprec._engine.region import CURRENT, MATCHED
 from autoprec._policy.policy import Policy, pattern_name
 
-_FIX = "Put autocast inside the transformation, as in jax.jit(autoprec.autocast(policy)(fn))."
-
 
 class AutocastWarning(UserWarning):
     """Some code in an autocast block did not get the policy that was meant for it."""
 
 
-@dataclasses.dataclass
 class _Activity(threading.local):
     ops: int = 0
-    unclaimed_trace: bool = False  # A program was traced, and no op has reached us since.
 
 
 _activity = _Activity()
@@ -32,7 +27,6 @@ _activity = _Activity()
 
 def saw_op() -> None:
     _activity.ops += 1
-    _activity.unclaimed_trace = False
 
 
 def warn(message: str) -> None:
@@ -54,9 +48,6 @@ def watching(policy: Policy) -> Iterator[None]:
         )
     ops = _activity.ops
     yield
-    if _activity.unclaimed_trace:
-        _activity.unclaimed_trace = False
-        warn(f"A jaxpr made inside an autocast block was not run there, so it is not cast. {_FIX}")
     unmatched = [key for key, _ in policy.modules if (policy, key) not in MATCHED]
     if unmatched and _activity.ops > ops:
         warn(
@@ -67,20 +58,16 @@ def watching(policy: Policy) -> Iterator[None]:
 
 
 def _on_event(event: str, *_: Any, **__: Any) -> None:
-    """JAX reports each trace and lowering. Ours happen outside the region, so these are not."""
+    """JAX announces each lowering. Ours happen below our trace, so one above it has escaped."""
     region = CURRENT.value
-    if region is None or region.policy is None or region.report is not None:
+    if event != _compat.LOWERING_EVENT or region is None or region.policy is None:
         return
-    if not isinstance(_compat.current_trace(), _compat.Interceptor):
-        return
-    if event == _compat.LOWERING_EVENT:
-        _activity.unclaimed_trace = False
+    if isinstance(_compat.current_trace(), _compat.Interceptor) and region.report is None:
         warn(
-            "A function was lowered or exported inside an autocast block, which never sees it; "
-            f"only its modules are cast. {_FIX}"
+            "A function was lowered or exported inside an autocast block, which never sees it, so "
+            "only its modules are cast. Put autocast inside the transformation, as in "
+            "jax.jit(autoprec.autocast(policy)(fn))."
         )
-    elif event == _compat.TRACING_EVENT and _compat.is_making_jaxpr():
-        _activity.unclaimed_trace = True
 
 
 jax.monitoring.register_event_duration_secs_listener(_on_event)

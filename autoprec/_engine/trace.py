@@ -17,7 +17,7 @@ from autoprec import _compat
 from autoprec._engine import marks, misses
 from autoprec._engine.interpreter import Interpreter
 from autoprec._engine.region import CURRENT, Site
-from autoprec._engine.values import CASTABLE, NARROW, Table, Value, dtype_of, is_tracer
+from autoprec._engine.values import NARROW, Table, Value, dtype_of, is_tracer
 from autoprec._policy.dtypes import F32
 
 
@@ -42,13 +42,13 @@ class AutocastTrace(_compat.Interceptor):
         misses.saw_op()
         site = self.site()
         if site.handled or site.region.policy is None:
-            with self._below(), jax.named_scope(site.handled or marks.DISABLED):
+            with self.below(), jax.named_scope(site.handled or marks.DISABLED):
                 return primitive.bind(*args, **params)
         staged = None
         if primitive.name == _compat.CUSTOM_JVP and self.interpreter.staging:
             # A chain may run the call again later, which takes a jaxpr rather than a closure.
             staged = _compat.stage_custom_jvp(primitive, args, params)
-        with self._below():
+        with self.below():
             operands = [self.table.find(arg) for arg in args]
             if staged is None:
                 results = self.interpreter.apply(primitive, params, operands, site)
@@ -73,7 +73,8 @@ class AutocastTrace(_compat.Interceptor):
         return array
 
     @contextlib.contextmanager
-    def _below(self) -> Iterator[None]:
+    def below(self) -> Iterator[None]:
+        """Runs its body under the parent trace."""
         # Without leaving the region, a jit that runs down here would fill the cache entry that
         # the same jit up there looks for, and so bypass this trace from then on.
         with set_current_trace(self.parent_trace), CURRENT(None):
@@ -83,9 +84,14 @@ class AutocastTrace(_compat.Interceptor):
 @contextlib.contextmanager
 def entered(site: Site) -> Iterator[AutocastTrace]:
     """Runs its body under the site's policy."""
+    outermost = not isinstance(_compat.current_trace(), AutocastTrace)
     trace = AutocastTrace(site)
-    with CURRENT(site.region), set_current_trace(trace):
-        yield trace
+    try:
+        with CURRENT(site.region), set_current_trace(trace):
+            yield trace
+    finally:
+        if outermost:  # JAX's caches can keep a trace alive, but must not keep its tracers.
+            trace.table.clear()
 
 
 def _reenter(
@@ -100,19 +106,18 @@ def _reenter(
     def with_wide_boundary(*args: Any) -> list[Any]:
         assert boundary is not None
         avals, declared = boundary
-        trace = AutocastTrace(site)
-        with trace._below():
-            args = tuple(
-                trace.publish(Value(arg, jax.typeof(arg).update(dtype=aval.dtype)), site)
-                if dtype_of(aval) in NARROW
-                else arg
-                for arg, aval in zip(args, [*avals, *avals], strict=False)
-            )
-        with CURRENT(site.region), set_current_trace(trace):
+        with entered(site) as trace:
+            with trace.below():
+                args = tuple(
+                    trace.publish(Value(arg, jax.typeof(arg).update(dtype=aval.dtype)), site)
+                    if dtype_of(aval) in NARROW
+                    else arg
+                    for arg, aval in zip(args, [*avals, *avals], strict=False)  # And tangents.
+                )
             results = [trace.table.find(result) for result in fn(*args)]
-        if not declared:
-            declared.extend(value.aval for value in results)
-        with trace._below(), jax.named_scope(marks.RESTORE):
-            return [v.read(F32) if v.dtype in CASTABLE else v.data for v in results]
+            if not declared:
+                declared.extend(value.aval for value in results)
+            with trace.below(), jax.named_scope(marks.RESTORE):
+                return [v.read(F32) if v.dtype in NARROW else v.visible() for v in results]
 
     return under_policy if boundary is None else with_wide_boundary

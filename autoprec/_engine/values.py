@@ -115,6 +115,9 @@ class Table:
             self.add(array, value)  # So that its uses share one float32 copy.
         return value
 
+    def clear(self) -> None:
+        self._entries.clear()
+
     def add(self, array: Any, value: Value) -> None:
         """Remembers `value`. If that holds `array` itself, both live as long as the table."""
         key, table = id(array), weakref.ref(self)
