@@ -194,7 +194,12 @@ class Interpreter:
         with jax.named_scope(mark):
             product = run(matmul, lhs.read(dtype), rhs.read(dtype))
         activation = any(matmul.activations) or mark.rule == safety.COMPUTE
-        return [Value(product, declared, activation=activation and not site.differentiated)]
+        result = Value(product, declared, activation=activation and not site.differentiated)
+        if report is not None:
+            # Its gradient is narrowed by this cast, which should name the matmul, not a consumer.
+            with jax.named_scope(mark):
+                result.read(F32)
+        return [result]
 
     def _call(
         self,

@@ -150,7 +150,7 @@ SAFETY_LIST: dict[str, Entry] = {
             "moves values between devices, where widening would double the traffic"),
     **_rows(KEEP, OTHER,
             "psum_start psum_done psum_invariant_start unreduced_psum_start "
-            "unreduced_reduce_scatter_start",
+            "reduce_scatter_start reduce_scatter_done unreduced_reduce_scatter_start",
             "the two halves of an asynchronous collective must agree on a dtype"),
     **_rows(KEEP, OTHER,
             "copy device_put layout_constraint relayout with_memory_space_constraint "

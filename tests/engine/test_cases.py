@@ -185,7 +185,7 @@ def test_a_bias_added_to_many_rows(cast, dtype, spread):
     assert "bfloat16" in jaxprs.operand_dtypes(naive, "reduce_sum")
     grad, b = jax.grad(cast("bf16", loss)), jnp.zeros(8, dtype)
     assert jaxprs.operand_dtypes(jaxprs.trace(grad, b), "reduce_sum") == {"float32"}
-    # The matmul rounds the upstream 0.01 to bf16 once, which is 0.1% off; the naive sum is 1.7% off.
+    # The matmul rounds the upstream 0.01 to bf16, which is 0.1% off; a bf16 sum is 1.7% off.
     np.testing.assert_allclose(grad(b).astype(jnp.float32), 40.96, rtol=2.0**-9)
 
 

@@ -247,6 +247,6 @@ def test_a_transformation_that_escapes_the_block_warns(escape):
 
 
 def test_a_global_matmul_precision_warns():
-    with jax.default_matmul_precision("highest"):
-        with pytest.warns(autoprec.AutocastWarning, match="leaves them all alone"):
-            assert jaxprs.matmul_dtypes(autocast("bf16")(jnp.matmul), X, W) == {"float32"}
+    warns = pytest.warns(autoprec.AutocastWarning, match="leaves them all alone")
+    with jax.default_matmul_precision("highest"), warns:
+        assert jaxprs.matmul_dtypes(autocast("bf16")(jnp.matmul), X, W) == {"float32"}

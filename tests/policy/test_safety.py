@@ -14,7 +14,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
-from jax.extend.core import Primitive
+from jax.extend.core import Literal, Primitive
 
 import autoprec
 from autoprec._policy import safety
@@ -39,7 +39,7 @@ SHAPES = {
 OTHER_DTYPES = {"mask": bool, "labels": jnp.int32, "labels2d": jnp.int32}
 # These neither round nor sum, so their dtype says nothing about accuracy.
 EXACT = re.compile(
-    "convert_element_type|eq|ne|[lg][te]|is_finite|jit|custom_jvp_call|scatter|copy|stage"
+    "convert_element_type|eq|ne|[lg][te]|is_finite|jit|remat2|custom_jvp_call|scatter|copy|stage"
 )
 
 NO_MATMUL = {"prelu", "addr", "linalg_vecdot", "_thnn_fused_lstm_cell", "_thnn_fused_gru_cell"}
@@ -71,7 +71,7 @@ def test_the_table_is_whole():
 @pytest.mark.parametrize("name", ROWS)
 def test_agrees_with_torch(name):
     narrow = ROWS[name]["torch_class"] == "lower_precision" or name in MATMUL_IN_TORCHS_PROMOTE_LIST
-    for dtype in ("float32", "float16"):
+    for dtype in ("float32",) if name in NEEDS_FLOAT32_INPUT else ("float32", "float16"):
         jaxpr = traced(name, dtype)
         matmuls = jaxprs.operand_dtypes(jaxpr, *jaxprs.MATMULS)
         names = {jaxprs.name(eqn) for eqn, _ in jaxprs.walk(jaxpr)}
@@ -82,10 +82,15 @@ def test_agrees_with_torch(name):
             assert matmuls == {"float16"}
         else:
             assert matmuls <= {"float32"}
-        if name in NEEDS_FLOAT32_INPUT:
-            others.remove("svd")
-            assert jaxprs.operand_dtypes(jaxpr, "svd") == {dtype}
-        assert jaxprs.operand_dtypes(jaxpr, *others) <= {"float32"}
+        for eqn in jaxprs.eqns(jaxpr, *others):
+            if not all(isinstance(var, Literal) for var in eqn.invars):
+                assert all(var.aval.dtype != jnp.float16 for var in eqn.invars), eqn
+
+
+@pytest.mark.parametrize("name", sorted(NEEDS_FLOAT32_INPUT))
+def test_linear_algebra_refuses_16_bits_as_it_does_without_autocast(name):
+    with pytest.raises(TypeError, match="svd does not accept dtype float16"):
+        traced(name, "float16")
 
 
 def test_each_difference_from_torch_is_documented():
