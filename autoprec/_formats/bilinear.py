@@ -40,12 +40,13 @@ class Bilinear:
     def of(cls, matmul: Matmul) -> Bilinear:
         """Returns the function that `matmul` computes."""
         written = _Written(matmul.primitive, tuple(matmul.params.items()), len(matmul.extra))
-        numbers = matmul.params["dimension_numbers"]
+        numbers = matmul.params.get("dimension_numbers")
         ranks = [len(shape) for shape in matmul.shapes]
         if matmul.is_dot:
             return cls(written, _dot_axes(numbers, ranks), is_dot=True)
         if matmul.is_convolution:
             return cls(written, _convolution_axes(numbers), is_dot=False)
+        numbers = matmul.params["ragged_dot_dimension_numbers"]
         return cls(written, _ragged_axes(numbers, ranks), is_dot=False)
 
     def summed(self, side: int) -> tuple[int, ...]:

@@ -99,7 +99,7 @@ def _save_or_recompute(
     needed = [x for x, p in zip(eqn.invars, present, strict=True) if isinstance(x, Var) and not p]
     if any(unknown):
         return None, eqn, [True], [True], needed
-    dot = next((e for e in eqn.params["jaxpr"].eqns if "dimension_numbers" in e.params), eqn)
+    dot = next((e for e in eqn.params["jaxpr"].eqns if "precision" in e.params), eqn)
     verdict = policy(dot.primitive, *(x.aval for x in dot.invars), **dot.params)
     if not verdict or verdict is ad_checkpoint.Recompute:
         return eqn, eqn, [False], [True], needed

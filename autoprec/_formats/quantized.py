@@ -13,7 +13,7 @@ from autoprec._formats.plain import Plain
 from autoprec._formats.primitive import product
 from autoprec._formats.scaled_product import ScaledProduct
 from autoprec._policy.dtypes import BF16, F32
-from autoprec._policy.fp8 import FP8, histories
+from autoprec._policy.fp8 import FP8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Quantized:
         dtype = F32 if matmul.wide_result else BF16
         rule = ScaledProduct(self.recipe, Bilinear.of(matmul), roles, dtype)
         # A layer's history is filed under its weight, so all three matmuls carry that along.
-        label = [lhs if left else rhs] if histories(self.recipe) else []
+        label = [lhs if left else rhs] if rule.is_delayed else []
         return product(rule, lhs, rhs, *matmul.extra, *label)
 
     def _weight_is_left(self, matmul: Matmul) -> bool:

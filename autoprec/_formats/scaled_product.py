@@ -45,47 +45,51 @@ class ScaledProduct:
         return self.roles[2] != "gradients"
 
     @property
-    def delayed_sides(self) -> list[int]:
-        """The operands that have a history. Tangents and second derivatives have none."""
+    def is_delayed(self) -> bool:
+        """Whether the recipe delays any role. If so, the last operand is the layer's weight."""
+        return bool(histories(self.recipe))
+
+    def history_lengths(self) -> dict[int, int]:
+        """Returns each operand's history length. Tangents and second derivatives have none."""
         if self.order > self.is_backward:
-            return []
+            return {}
         casts = enumerate(map(self._cast, (0, 1)))
-        return [side for side, cast in casts if cast and cast.history]
+        return {side: cast.history for side, cast in casts if cast and cast.history}
 
     def evaluate(self, operands: Sequence[jax.Array], platform: str | None) -> jax.Array:
         # With no platform the program is only being read, as `explain` does, and not run.
-        if platform and self.is_backward and histories(self.recipe):
+        if platform and self.is_backward and self.is_delayed:
             raise ValueError(
                 f"{self.recipe!r} uses delayed scaling, but a gradient is being taken without its "
                 "state. Call the gradient function through autoprec.delayed_scaling, or set "
                 "history=0 for dynamic scaling."
             )
-        return self.with_history(operands, {})
+        return self.with_history(operands, {}, may_be_empty=False)
 
     def with_history(
-        self, operands: Sequence[jax.Array], remembered: Mapping[int, tuple[jax.Array, bool]]
+        self, operands: Sequence[jax.Array], past: Mapping[int, jax.Array], may_be_empty: bool
     ) -> jax.Array:
-        """Returns the product. Operands not in `remembered` are scaled by their own maxima."""
+        """Returns the product, given the largest past magnitude of each operand that has one."""
 
-        def scaled(side: int, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-            return self._quantize(side, x, remembered.get(side))
+        def scaled(side: int, x: jax.Array, past: Any) -> tuple[jax.Array, jax.Array | None]:
+            return self._quantize(side, x, (past[side], may_be_empty) if side in past else None)
 
-        def dot(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-            return _scaled_dot(self.op.axes, scaled(0, lhs), scaled(1, rhs), self.dtype)
+        def dot(lhs: jax.Array, rhs: jax.Array, past: Any) -> jax.Array:
+            return _scaled_dot(self.op.axes, scaled(0, lhs, past), scaled(1, rhs, past), self.dtype)
 
         def rounded(side: int) -> jax.Array:
-            def restore(x: jax.Array) -> jax.Array:
-                values, factor = scaled(side, x)
+            def restore(x: jax.Array, past: Any) -> jax.Array:
+                values, factor = scaled(side, x, past)
                 return values if factor is None else (values.astype(F32) * factor).astype(BF16)
 
-            return _sharded_like(jax.typeof(operands[side]), restore)(operands[side])
+            return _sharded_like(jax.typeof(operands[side]), restore)(operands[side], past)
 
         if not self.op.is_dot:
             return self.op.apply((rounded(0), rounded(1), *operands[2:]), self.dtype, None)
         if any(jax.typeof(x).sharding.mesh.explicit_axes for x in operands):
             plain = jax.make_jaxpr(lambda *xs: self.op.apply(xs, self.dtype, None))(*operands)
-            return _sharded_like(plain.out_avals[0], dot)(*operands[:2])
-        return dot(*operands[:2])
+            return _sharded_like(plain.out_avals[0], dot)(*operands[:2], past)
+        return dot(operands[0], operands[1], past)
 
     def _cast(self, side: int) -> Scaled | None:
         cast = getattr(self.recipe, self.roles[side])
@@ -125,7 +129,8 @@ def _scaled_dot(
 ) -> jax.Array:
     """XLA picks an FP8 kernel only for FP8 operands, so the factors are applied afterwards."""
     (a, a_factor), (b, b_factor), (a_axes, b_axes, out_axes) = lhs, rhs, axes
-    if a_factor is None or b_factor is None:
+    is_fp8 = a_factor is not None and b_factor is not None
+    if not is_fp8:
         a, b = a.astype(BF16), b.astype(BF16)
     shared = [name for name in a_axes if name in b_axes]
     summed, batch = ([name for name in shared if (name in out_axes) == kept] for kept in (0, 1))
@@ -138,7 +143,7 @@ def _scaled_dot(
         for factor, names in ((a_factor, a_axes), (b_factor, b_axes))
         if factor is not None
     ]
-    out = lax.dot_general(a, b, numbers, preferred_element_type=F32 if factors else dtype)
+    out = lax.dot_general(a, b, numbers, preferred_element_type=F32 if is_fp8 else dtype)
     out = _arrange(out, (*batch, *(n for n in a_axes + b_axes if n not in shared)), out_axes)
     return (out * math.prod(factors)).astype(dtype) if factors else out
 

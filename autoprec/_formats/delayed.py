@@ -1,0 +1,187 @@
+"""`delayed_scaling`: the history of maxima that delayed FP8 recipes scale by."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from autoprec._formats.replay import Maxima, Replay, Result
+from autoprec._formats.sites import Origin, each_site, find_sites
+from autoprec._policy.dtypes import F32
+from autoprec._policy.fp8 import ROLES
+
+State: TypeAlias = dict[str, dict[str, jax.Array]]
+
+_AN_ARRAY = np.zeros(())  # Holds the place of a tracer, which must not outlive its trace.
+
+
+class delayed_scaling:
+    """Wraps a gradient function so that its delayed FP8 matmuls read and extend their history.
+
+    `init(*args, **kwargs)` returns an empty state, from shapes alone. Calling the wrapper with
+    `(state, *args, **kwargs)` returns `(fun(*args, **kwargs), new_state)`. Call it under
+    `jax.jit`, since each call traces `fun`.
+
+    The state is a dict, `{weight's path: {role: float32[history]}}`, newest entry first, with a
+    leading axis for scanned layers. An entry is the largest magnitude over every use, micro-batch
+    and device. A role with no history yet is scaled dynamically. A call that overflows returns
+    the state that it got. If the arguments hold the state of `autoprec.optimizer`, gradients are
+    recorded without its loss scale.
+
+    Args:
+        fun: A pure function that takes a gradient, such as `autoprec.value_and_grad(loss_fn)`
+            or `jax.grad(loss_fn)`, with `loss_fn` under a recipe that sets `Scaled(history=...)`.
+
+    >>> import autoprec, jax, jax.numpy as jnp
+    >>> recipe = autoprec.FP8(inputs=autoprec.Scaled("e4m3", history=3), min_size=0)
+    >>> loss_fn = autoprec.autocast(recipe)(lambda params, x: (x @ params["w"]).sum())
+    >>> grad_fn = autoprec.delayed_scaling(jax.grad(loss_fn))
+    >>> params, x = {"w": jnp.eye(4)}, jnp.full((2, 4), 5.0)
+    >>> grads, state = jax.jit(grad_fn)(grad_fn.init(params, x), params, x)
+    >>> state
+    {'0/w': {'inputs': Array([5., 0., 0.], dtype=float32)}}
+    """
+
+    def __init__(self, fun: Callable[..., Any]) -> None:
+        if not callable(fun):
+            raise TypeError(
+                f"{fun!r} is not a function. Pass the gradient function, without calling it."
+            )
+        self._fun = fun
+
+    def init(self, /, *args: Any, **kwargs: Any) -> State:
+        """Returns the state before any step. The arguments may be `jax.ShapeDtypeStruct`s."""
+        state: State = {}
+        for (key, role), shape in _Program(self._fun, args, kwargs).shapes().items():
+            state.setdefault(key, {})[role] = jnp.zeros(shape, F32)
+        return state
+
+    def __call__(self, state: State, /, *args: Any, **kwargs: Any) -> tuple[Any, State]:
+        """Returns the function's result and the new state."""
+        _check_is_state(state)
+        program = _Program(self._fun, args, kwargs)
+        histories = {
+            entry: _history(state, *entry, shape) for entry, shape in program.shapes().items()
+        }
+        loss_scale = _loss_scale((args, kwargs))
+        units = {entry: loss_scale if entry[1] == "gradients" else 1.0 for entry in histories}
+
+        output, seen = program.run({e: h.max(-1) * units[e] for e, h in histories.items()})
+
+        # After an overflow, even the finite maxima may be nonsense.
+        finite = jnp.all(jnp.array([jnp.isfinite(x).all() for x in seen.values()]))
+        new_state = {key: dict(roles) for key, roles in state.items()}
+        for (key, role), history in histories.items():
+            latest = (seen[key, role] / units[key, role])[..., None]
+            extended = jnp.concatenate([latest, history[..., :-1]], axis=-1)
+            # A zero says nothing about the size of what comes next: the layer may not have run.
+            new_state[key][role] = jnp.where(finite & (latest > 0), extended, history)
+        return output, new_state
+
+
+class _Program:
+    """One call of a function, as a jaxpr. Leaves that are not arrays stay out of it."""
+
+    def __init__(self, fun: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]):
+        named, structure = jax.tree.flatten_with_path((args, kwargs))
+        leaves = [leaf for _, leaf in named]
+
+        def flat_fun(*arrays: Any) -> list[Any]:
+            args, kwargs = structure.unflatten(_with_arrays(leaves, arrays))
+            outputs, self._structure = jax.tree.flatten(fun(*args, **kwargs))
+            self._outputs = [_AN_ARRAY if _is_array(leaf) else leaf for leaf in outputs]
+            return list(filter(_is_array, outputs))
+
+        self._inputs = list(filter(_is_array, leaves))
+        self._jaxpr = jax.make_jaxpr(flat_fun)(*self._inputs)
+        names = [
+            jax.tree_util.keystr(path[1:], simple=True, separator="/")
+            for path, leaf in named
+            if _is_array(leaf)
+        ]
+        constants = [Origin(f"constant {i}") for i in range(len(self._jaxpr.consts))]
+        self._plan, _ = find_sites(self._jaxpr, [Origin(name) for name in names], (), constants)
+
+    def shapes(self) -> dict[tuple[str, str], tuple[int, ...]]:
+        """Returns the shape of the history for each layer and role."""
+        shapes: dict[tuple[str, str], tuple[int, ...]] = {}
+        for site in each_site(self._plan):
+            for side, entry in site.entries().items():
+                shape = (*site.layers, site.rule.history_lengths()[side])
+                shapes[entry] = max(shape, shapes.get(entry, shape))
+        return shapes
+
+    def run(self, past: Maxima) -> tuple[Any, Maxima]:
+        """Returns the function's result, and the maxima that it saw."""
+        forward = (site for site in each_site(self._plan) if not site.rule.is_backward)
+        seen_forward = frozenset(entry for site in forward for entry in site.entries().values())
+        inputs = _refuse_derivatives(self._inputs) if past else self._inputs
+
+        def replay(may_be_empty: bool) -> Result:
+            return Replay(past, may_be_empty, seen_forward).run(self._jaxpr, self._plan, inputs)
+
+        if past:
+            # Delayed scaling pays because a cast need not wait for its tensor's maximum. So the
+            # program that can fall back on that maximum is a separate one, for the first steps.
+            is_empty = jnp.any(jnp.array([(x <= 0).any() for x in past.values()]))
+            arrays, seen = lax.cond(is_empty, lambda: replay(True), lambda: replay(False))
+        else:
+            arrays, seen = replay(False)
+        return self._structure.unflatten(_with_arrays(self._outputs, arrays)), seen
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct))
+
+
+def _with_arrays(leaves: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+    replacements = iter(arrays)
+    return [next(replacements) if _is_array(leaf) else leaf for leaf in leaves]
+
+
+def _loss_scale(arguments: Any) -> Any:
+    # The engine imports this package, and the training code imports the engine.
+    from autoprec._training.state import Progress, find_progress
+
+    nodes = jax.tree.leaves(arguments, is_leaf=lambda node: isinstance(node, Progress))
+    if not any(isinstance(node, Progress) for node in nodes):
+        return 1.0
+    return find_progress(arguments[1].get("opt_state", arguments)).loss_scale
+
+
+def _check_is_state(state: Any) -> None:
+    def is_entry(roles: Any) -> bool:
+        return isinstance(roles, Mapping) and set(roles) <= set(ROLES)
+
+    if not isinstance(state, Mapping) or not all(map(is_entry, state.values())):
+        raise TypeError(
+            f"The first argument is a {type(state).__name__} that is not a delayed scaling state. "
+            "Make one with state = grad_fn.init(*args), then call grad_fn(state, *args)."
+        )
+
+
+def _history(state: State, key: str, role: str, shape: tuple[int, ...]) -> jax.Array:
+    history = state.get(key, {}).get(role)
+    if history is None or history.shape != shape:
+        found = "none" if history is None else f"one of shape {history.shape}"
+        raise ValueError(
+            f"The {role} of the layer {key!r} need a history of shape {shape}, but the state has "
+            f"{found}. Call init again after changing the model, the recipe or the arguments."
+        )
+    return jnp.asarray(history, F32)
+
+
+@jax.custom_jvp
+def _refuse_derivatives(inputs: Any) -> Any:
+    return inputs
+
+
+@_refuse_derivatives.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    raise ValueError(
+        "delayed_scaling is being differentiated, so it cannot see the backward pass. Put it "
+        "outside: autoprec.delayed_scaling(jax.grad(loss_fn))."
+    )
