@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import haiku as hk
+import jax
 import numpy as np
 
 from autoprec._engine.context import autocast, current_policy
@@ -143,17 +144,8 @@ def _get_state(get: Callable[[Any], Any], value: Any, context: Any) -> Any:
 def _dtype_asked_for(context: hk.GetterContext) -> Any:
     """Returns the dtype that the module would ask for had its input not been cast up."""
     call = float32.widened(context.module)
-    dtype = context.original_dtype
-    if call and call.input_dtype is not None and dtype == F32:
-        return call.input_dtype
-    return next((known for known in NAMES if _is(dtype, known)), dtype)
-
-
-def _is(dtype: Any, known: np.dtype) -> bool:
-    try:
-        return bool(known == dtype)
-    except TypeError:  # A dtype that NumPy does not know, such as a PRNG key's.
-        return False
+    dtype = jax.dtypes.canonicalize_dtype(context.original_dtype, allow_extended_dtype=True)
+    return call.input_dtype if call and call.input_dtype is not None and dtype == F32 else dtype
 
 
 def _param_dtype(context: hk.GetterContext) -> np.dtype | None:

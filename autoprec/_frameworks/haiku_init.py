@@ -19,13 +19,16 @@ def in_float32() -> contextlib.AbstractContextManager[Any]:
     policy = current_policy()
     if policy is None or _types_only(policy) == policy:
         return contextlib.nullcontext()
-    return module_region((), default=_types_only(policy))
+    rule: Any = _types_only(policy)
+    return module_region((), default=rule)
 
 
 @functools.lru_cache(maxsize=256)
 def _types_only(policy: Policy) -> Policy:
-    rules = {
+    rules: dict[Any, Any] = {
         key: _types_only(rule) if isinstance(rule, Policy) else "f32"
         for key, rule in policy.modules
     }
-    return dataclasses.replace(policy, compute="f32", modules=rules, ops=(), activation_dtype=F32)
+    return dataclasses.replace(
+        policy, compute="f32", modules=tuple(rules.items()), ops=(), activation_dtype=F32
+    )

@@ -9,7 +9,6 @@ import functools
 import inspect
 import sys
 import threading
-import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,7 +25,7 @@ class _State(threading.local):
 _state = _State()
 _lock = threading.Lock()
 _open_blocks = 0
-_wrapped: dict[type, dict[str, Any]] = {}
+_wrapped: dict[type, dict[str, tuple[Any, Any]]] = {}  # Each method, and its wrapper.
 
 
 @contextlib.contextmanager
@@ -58,7 +57,7 @@ def _module_classes() -> set[type]:
     classes: set[type] = set()
     pending = list(_bases())
     while pending:
-        subclasses = set(type.__subclasses__(pending.pop())) - classes
+        subclasses: set[type] = set(type.__subclasses__(pending.pop())) - classes
         classes |= subclasses
         pending.extend(subclasses)
     return set(filter(attribute_paths.is_layer_class, classes))
@@ -75,44 +74,34 @@ def _wrap_class(cls: type) -> None:
         else:
             wanted = inspect.isfunction(method) and not name.startswith("_")
         if wanted:
-            _wrapped[cls][name] = method
-            setattr(cls, name, _Wrapper(method))
+            wrapper = _cached_wrapper(method) if inspect.isfunction(method) else _wrapper(method)
+            _wrapped[cls][name] = method, wrapper
+            setattr(cls, name, wrapper)
 
 
-def _unwrap_class(cls: type, methods: dict[str, Any]) -> None:
-    for name, method in methods.items():
-        if isinstance(vars(cls).get(name), _Wrapper):
+def _unwrap_class(cls: type, methods: dict[str, tuple[Any, Any]]) -> None:
+    for name, (method, wrapper) in methods.items():
+        if vars(cls).get(name) is wrapper:
             setattr(cls, name, method)
 
 
-class _Wrapper:
-    """A method that goes through the module rules.
+def _cached_wrapper(method: Any) -> Callable[..., Any]:
+    """Gives a method the same wrapper each time, since bound methods end up in jit's cache keys."""
+    cached = vars(method).get("_autoprec_wrapper")
+    if cached is None or cached.__wrapped__ is not method:  # Decorators copy attributes.
+        cached = method._autoprec_wrapper = _wrapper(method)
+    return cached
 
-    Wrappers of one method are equal, since bound methods end up in jit's cache keys.
-    """
 
-    def __init__(self, method: Callable[..., Any]) -> None:
-        self.__wrapped__ = method
-        for name in functools.WRAPPER_ASSIGNMENTS:
-            if hasattr(method, name):
-                setattr(self, name, getattr(method, name))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Wrapper) and self.__wrapped__ is other.__wrapped__
-
-    def __hash__(self) -> int:
-        return id(self.__wrapped__)
-
-    def __get__(self, module: Any, cls: type | None = None) -> Any:
-        if not _state.blocks:
-            return self.__wrapped__.__get__(module, cls)
-        return self if module is None else types.MethodType(self, module)
-
-    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        method = functools.partial(self.__wrapped__.__get__(module, type(module)), *args, **kwargs)
-        policy = current_policy()
+def _wrapper(method: Any) -> Callable[..., Any]:
+    @functools.wraps(method, updated=("__dict__",) if inspect.isfunction(method) else ())
+    def wrapper(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        bound = functools.partial(method.__get__(module, type(module)), *args, **kwargs)
+        policy = current_policy() if _state.blocks else None
         if policy is None:
-            return method()
+            return bound()
         # Class rules need no path, and finding one is not free.
         path = attribute_paths.locate(module, _bases()) if calls.globs(policy) else ()
-        return calls.run(calls.Call(module, path), method)
+        return calls.run(calls.Call(module, path), bound)
+
+    return wrapper

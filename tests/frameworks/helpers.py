@@ -4,7 +4,7 @@ import numpy as np
 import autoprec
 from tests import jaxprs
 
-KEY = jax.random.key(0)
+KEY = jax.random.key(0, impl="rbg")  # Much quicker to compile than the default.
 X = np.random.default_rng(0).normal(size=(4, 8)).astype(np.float32)
 _SHORT = {"float32": "f32", "bfloat16": "bf16", "float16": "fp16"}
 

@@ -240,6 +240,13 @@ def test_nnx_updates_state_inside_the_block():
     assert dtypes(nnx.state(model)) == {"float32"}
 
 
+def test_nnx_tabulate_works_while_methods_are_wrapped():
+    before = NNXNet.__call__
+    with autoprec.autocast(rules({"head": "f32"})):
+        assert "NNXHead" in nnx.tabulate(NNXNet(), X)
+    assert NNXNet.__call__ is before
+
+
 def test_equinox_scopes_and_filtered_transformations():
     model = EquinoxNet()
     assert under({"eqx.nn.Linear": "fp16"}, model) == "fp16 fp16 fp16"

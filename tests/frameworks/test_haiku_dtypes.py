@@ -107,6 +107,7 @@ def test_param_dtype_changes_storage_and_nothing_else():
     def forward(x):
         seen.append(hk.get_parameter("gain", (), init=jnp.ones).dtype)
         hk.get_parameter("steps", (), jnp.int32, init=jnp.zeros)
+        hk.get_parameter("shift", (), float, init=jnp.zeros)
         return stateful(x)
 
     model = autoprec.transform_with_state(forward, "p=bf16,c=bf16")

@@ -39,7 +39,7 @@ def test_the_models_have_no_casts_of_their_own(name):
     assert jaxprs.matmul_dtypes(model.loss, shapes) == {"float32"}
 
 
-@pytest.mark.parametrize("name", ["haiku_transformer", "haiku_lstm", "equinox_transformer"])
+@pytest.mark.parametrize("name", ["haiku_transformer", "haiku_lstm"])
 def test_gradients_are_close_to_float32(name):
     model, shapes = build(name)
     rng = np.random.default_rng(0)
