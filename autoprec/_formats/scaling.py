@@ -15,8 +15,13 @@ _SMALLEST_MAXIMUM = 1e-30
 
 
 def widen(x: jax.Array) -> jax.Array:
-    """Returns bf16 `x` in float32. XLA would otherwise skip its rounding in some kernels only."""
-    return lax.reduce_precision(x.astype(F32), 8, 7)
+    """Returns bf16 `x` in float32, by way of its bits.
+
+    XLA would drop a plain cast together with the one that made `x`, in some kernels only, and
+    then keep `x` in float32 between finding its maximum and scaling it.
+    """
+    bits = lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.uint32)
+    return lax.bitcast_convert_type(bits << 16, F32)
 
 
 def quantize(
