@@ -5,6 +5,7 @@ Flagfiles store this text, so whatever `write` has ever returned must stay reada
 
 import ast
 import dataclasses
+import math
 import pkgutil
 from collections.abc import Callable
 from typing import Any
@@ -111,7 +112,7 @@ def _evaluate(node: ast.expr | None) -> Any:
         case ast.UnaryOp(ast.USub(), operand):
             return -_evaluate(operand)
         case ast.BinOp(base, ast.Pow(), exponent):
-            return float(_evaluate(base)) ** _evaluate(exponent)
+            return math.pow(_evaluate(base), _evaluate(exponent))
         case ast.Tuple(items) | ast.List(items):
             return tuple(map(_evaluate, items))
         case ast.Dict(keys, values):

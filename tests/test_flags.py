@@ -1,0 +1,186 @@
+import dataclasses
+import pathlib
+
+import haiku as hk
+import jax.numpy as jnp
+import jmp
+import pytest
+from absl import flags
+
+import autoprec
+import autoprec.flags
+from autoprec import DynamicLossScale, Policy, StaticLossScale
+
+FIXTURE = pathlib.Path(__file__).parent / "fixtures" / "version_0_1.flags"
+
+
+class Head(hk.Module):
+    class Inner(hk.Module):
+        pass
+
+
+def define(policy="bf16", loss_scale="dynamic"):
+    values = flags.FlagValues()
+    autoprec.flags.DEFINE_policy("policy", policy, "A policy.", flag_values=values)
+    autoprec.flags.DEFINE_loss_scale("scale", loss_scale, "A loss scale.", flag_values=values)
+    return values
+
+
+def parse(*arguments):
+    values = define()
+    values(["program", *arguments])
+    return values
+
+
+def round_trip(values, folder):
+    values.append_flags_into_file(folder / "saved.flags")
+    return parse(f"--flagfile={folder / 'saved.flags'}")
+
+
+EVERYTHING = Policy(
+    "fp16",
+    modules={
+        hk.Conv2D: "bf16x3",
+        hk.nets.MLP: Policy("bf16", ops={"tanh": "full"}, output_dtype="f32"),
+        "block_[0-3]/*": "fp8_rowwise",
+    },
+    ops={"exp": "keep", "scatter-add": "activation"},
+    activation_dtype="bf16",
+    param_dtype="bf16",
+    output_dtype="fp16",
+    recompute=False,
+)
+RECIPE = autoprec.FP8(
+    inputs=autoprec.Scaled("e4m3", history=16, margin=1),
+    weights=autoprec.Scaled("e4m3", per=(1, 32), power_of_two=True),
+    gradients="bf16",
+    matmuls=("output",),
+    min_size=0,
+)
+SCHEDULE = DynamicLossScale(3.0, growth_interval=7, backoff_factor=1 / 3, min_scale=2.0**-20)
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        "fp16",
+        "mxfp8",
+        jnp.float16,
+        jmp.get_policy("p=f32,c=f16,o=f32"),
+        EVERYTHING,
+        RECIPE,
+        Policy("bf16", modules={Head: RECIPE, Head.Inner: "f32"}),
+        Policy("bf16", modules={"tête, 'a'=(b)\n# c": "f32"}),
+    ],
+)
+def test_a_policy_survives_a_flagfile(policy, tmp_path):
+    assert round_trip(define(policy), tmp_path).policy == autoprec.get_policy(policy)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Auto", None),
+        ("dynamic", DynamicLossScale()),
+        ("none", StaticLossScale(1)),
+        ("128", StaticLossScale(128)),
+        ("1e-7", StaticLossScale(1e-7)),
+        ("2**-3", StaticLossScale(0.125)),
+        ("StaticLossScale(4)", StaticLossScale(4)),
+        (repr(SCHEDULE), SCHEDULE),
+    ],
+)
+def test_a_loss_scale_is_read_and_survives_a_flagfile(text, expected, tmp_path):
+    values = parse(f"--scale={text}")
+    assert values.scale == round_trip(values, tmp_path).scale == expected
+
+
+def test_values_assigned_in_code_are_written_too(tmp_path):
+    values = parse()
+    values.policy, values.scale = "Half", jmp.StaticLossScale(jnp.float32(8))
+    values = round_trip(values, tmp_path)
+    assert (values.policy, values.scale) == (Policy("fp16"), StaticLossScale(8))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (" BFloat16 ", Policy("bf16")),
+        ("c=half, o=f32", Policy("fp16", output_dtype="f32")),
+        ("Policy('bf16', modules={hk.Linear: 'f32'})", Policy("bf16", modules={hk.Linear: "f32"})),
+        ("autoprec.get_policy(jnp.float16, recompute=False)", Policy("fp16", recompute=False)),
+        ("FP8(gradients='bf16')", Policy(autoprec.FP8(gradients="bf16"))),
+    ],
+)
+def test_policies_as_people_type_them(text, expected):
+    assert parse(f"--policy={text}").policy == expected
+
+
+def test_a_flagfile_written_by_version_0_1_opens():
+    """Never regenerate the fixture: users hold flagfiles like it."""
+    policies = {"everything": EVERYTHING, "recipe": RECIPE, "name": "fp8_blockwise"}
+    scales = {
+        "schedule": SCHEDULE,
+        "dynamic": DynamicLossScale(),
+        "fixed": StaticLossScale(128),
+        "off": StaticLossScale(1),
+        "automatic": None,
+    }
+    values = flags.FlagValues()
+    for name in policies:
+        autoprec.flags.DEFINE_policy(name, "f32", "A policy.", flag_values=values)
+    for name in scales:
+        autoprec.flags.DEFINE_loss_scale(name, 2, "A loss scale.", flag_values=values)
+    values(["program", f"--flagfile={FIXTURE}"])
+    expected = {name: autoprec.get_policy(policy) for name, policy in policies.items()} | scales
+    assert values.flag_values_dict() == expected
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--policy=bfloat61", "Did you mean 'bfloat16'"),
+        ("--policy=", "not a compute format"),
+        ("--policy=Policy('bf16'", "Cannot read"),
+        ("--policy=Policy(bf16)", "Cannot import bf16.*quotes"),
+        ("--policy=Policy('bf16', modules={hk.Liner: 'f32'})", "Cannot import hk.Liner"),
+        ("--policy=Policy('bf16', module={})", "Did you mean 'modules'"),
+        ("--policy=print('bf16')", "cannot call print"),
+        ("--policy=Policy([x for x in 'ab'])", "cannot hold the expression"),
+        ("--scale=0", "positive"),
+        ("--scale=-4", "positive"),
+        ("--scale=0**-1", "0"),
+        ("--scale=2^15", r"2 \^ 15"),
+        ("--scale=nan", "not a loss scale"),
+        ("--scale=dinamic", "Did you mean 'dynamic'"),
+    ],
+)
+def test_a_bad_value_is_refused(argument, message):
+    with pytest.raises(flags.IllegalFlagValueError, match=message):
+        parse(argument)
+
+
+def test_what_cannot_be_read_back_is_not_written():
+    class Local(hk.Module):
+        pass
+
+    @dataclasses.dataclass(frozen=True)
+    class Custom(autoprec.FP8):
+        pass
+
+    values = parse()
+    values.policy = Policy("bf16", modules={Local: "f32"})
+    with pytest.raises(ValueError, match=r"Local cannot be written.*path rule"):
+        values.flags_into_string()
+    values.policy = Policy(Custom(min_size=1))
+    with pytest.raises(ValueError, match="cannot be written"):
+        values.flags_into_string()
+
+
+def test_a_flag_belongs_to_the_module_that_defined_it():
+    assert define().find_module_defining_flag("policy") == __name__
+
+
+def test_importing_autoprec_defines_no_flag():
+    modules = flags.FLAGS.flags_by_module_dict()
+    assert not [name for name in modules if name.partition(".")[0] == "autoprec"]

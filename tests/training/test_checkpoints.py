@@ -1,0 +1,75 @@
+"""States saved with Orbax. Never regenerate the fixture: users hold checkpoints like it."""
+
+import functools
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+
+import autoprec
+from tests.training.helpers import assert_same_bits, normal, stepper
+
+FIXTURE = pathlib.Path(__file__).parent / "fixtures" / "state_0_1"
+
+
+def make(rounding):
+    """Returns a fresh optimizer's step and start, as a restarted program would have them."""
+    tx = autoprec.optimizer(
+        optax.adamw(optax.linear_schedule(1e-2, 0, 10)),
+        "fp16",
+        loss_scale=autoprec.DynamicLossScale(growth_interval=2),
+        accumulate=3,
+        rounding=rounding,
+        state_dtype="bf16",
+    )
+    params = {
+        "bf16": jnp.ones(4, jnp.bfloat16),
+        "fp16": jnp.ones(4, jnp.float16),
+        "f32": jnp.ones(4, jnp.float32),
+    }
+
+    @jax.jit
+    def step(carry, grad):
+        return stepper(tx)(carry, dict.fromkeys(params, grad), weight=2)
+
+    return step, (params, tx.init(params))
+
+
+@pytest.mark.parametrize("rounding", ["kahan", "stochastic"])
+def test_a_run_resumes_bit_for_bit_from_the_middle_of_a_window(rounding, tmp_path):
+    grads = np.array(normal(0, 18, 4))
+    grads[9, 0] = np.inf
+    step, start = make(rounding)
+    expected = functools.reduce(step, grads, start)
+    new_step, fresh = make(rounding)
+    with ocp.StandardCheckpointer() as checkpointer:
+        for stop in (4, 10):  # In a good window, and in one that is already lost.
+            checkpointer.save(tmp_path / str(stop), functools.reduce(step, grads[:stop], start))
+            checkpointer.wait_until_finished()
+            restored = checkpointer.restore(tmp_path / str(stop), fresh)
+            assert_same_bits(functools.reduce(new_step, grads[stop:], restored), expected)
+
+
+def test_a_state_saved_by_version_0_1_opens_and_carries_on():
+    # It was saved after these gradients: a good window, a lost one, and a third of the next.
+    before = np.float32([1, 1, 1, 1, np.inf, 1, 4])[:, None] * np.ones(4, np.float32)
+    step, fresh = make("kahan")
+    with ocp.StandardCheckpointer() as checkpointer:
+        params, state = checkpointer.restore(FIXTURE.resolve(), fresh)
+    stats = autoprec.stats(state)
+    assert (stats.loss_scale, stats.applied, stats.skipped, stats.skipped_in_a_row) == (
+        2**14, 1, 1, 1,
+    )  # fmt: skip
+
+    after = np.ones((2, 4), np.float32)
+    params, state = functools.reduce(step, after, (params, state))
+    expected, _ = functools.reduce(step, [*before, *after], fresh)
+    assert autoprec.stats(state).applied == 2
+    for name, value in params.items():
+        # The fixture's bfloat16 moments may be rounded the other way: 1% of a step of 0.01.
+        np.testing.assert_allclose(np.float32(value), np.float32(expected[name]), atol=1e-4)
+        assert (value < 0.985).all()
