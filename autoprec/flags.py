@@ -6,7 +6,6 @@ from typing import Any
 
 from absl import flags as absl_flags
 
-from autoprec._policy.dtypes import squash
 from autoprec._policy.policy import Policy, PolicyLike, get_policy
 from autoprec._training import literals
 from autoprec._training.loss_scale import (
@@ -15,6 +14,7 @@ from autoprec._training.loss_scale import (
     LossScaleLike,
     StaticLossScale,
     get_loss_scale,
+    is_auto,
 )
 
 __all__ = ["DEFINE_loss_scale", "DEFINE_policy"]
@@ -29,7 +29,6 @@ def DEFINE_policy(
     help: str,
     *,
     flag_values: absl_flags.FlagValues = absl_flags.FLAGS,
-    required: bool = False,
     **kwargs: Any,
 ) -> absl_flags.FlagHolder[Policy]:
     """Defines a flag whose value is a `Policy`, and which survives a flagfile.
@@ -43,8 +42,7 @@ def DEFINE_policy(
         default: Anything that `get_policy` takes, or None.
         help: The help text.
         flag_values: Where to register the flag.
-        required: Whether the flag must be given. Its default must then be None.
-        **kwargs: Passed to `absl.flags.Flag`, such as `short_name`.
+        **kwargs: Passed to `absl.flags.DEFINE`, such as `required` or `short_name`.
 
     >>> import autoprec
     >>> from absl import flags
@@ -55,8 +53,7 @@ def DEFINE_policy(
     Policy('fp16', modules={'head': 'f32'})
     """
     codec = _Codec("policy", _read_policy, _write_policy)
-    flag = _Flag(codec, codec, name, default, help, **kwargs)
-    return absl_flags.DEFINE_flag(flag, flag_values, required=required)  # type: ignore[return-value]
+    return absl_flags.DEFINE(codec, name, default, help, flag_values, codec, **kwargs)
 
 
 def DEFINE_loss_scale(
@@ -66,10 +63,10 @@ def DEFINE_loss_scale(
     *,
     flag_values: absl_flags.FlagValues = absl_flags.FLAGS,
     **kwargs: Any,
-) -> absl_flags.FlagHolder[LossScale | None]:
+) -> absl_flags.FlagHolder[LossScale | str | None]:
     """Defines a flag whose value is the `loss_scale` of `autoprec.optimizer`.
 
-    It reads `auto` (None, so that the policy decides), `dynamic`, `none`, a fixed scale such as
+    It reads `auto` (the policy decides), `dynamic`, `none`, a fixed scale such as
     `1024` or `2**10`, or a call such as `DynamicLossScale(2**12, growth_interval=500)`.
 
     Args:
@@ -77,7 +74,7 @@ def DEFINE_loss_scale(
         default: One of those strings, or anything that `optimizer` takes as `loss_scale`.
         help: The help text.
         flag_values: Where to register the flag.
-        **kwargs: Passed to `absl.flags.Flag`, such as `short_name`.
+        **kwargs: Passed to `absl.flags.DEFINE`, such as `required` or `short_name`.
 
     >>> import autoprec
     >>> from absl import flags
@@ -88,9 +85,7 @@ def DEFINE_loss_scale(
     StaticLossScale(scale=1024.0)
     """
     codec = _Codec("loss scale", _read_loss_scale, _write_loss_scale)
-    flag = _Flag(codec, codec, name, default, help, **kwargs)
-    absl_flags.DEFINE_flag(flag, flag_values)
-    return absl_flags.FlagHolder(flag_values, flag)  # None is a value, whatever the default.
+    return absl_flags.DEFINE(codec, name, default, help, flag_values, codec, **kwargs)
 
 
 class _Codec(absl_flags.ArgumentParser, absl_flags.ArgumentSerializer):
@@ -116,14 +111,6 @@ class _Codec(absl_flags.ArgumentParser, absl_flags.ArgumentSerializer):
         return text
 
 
-class _Flag(absl_flags.Flag):
-    def serialize(self) -> str:
-        # absl leaves None out of a flagfile, which would bring back the default.
-        if self.value is None and self.default is not None and self.flag_type() == "loss scale":
-            return f"--{self.name}=auto"
-        return super().serialize()
-
-
 def _read_policy(value: Any) -> Policy:
     return get_policy(literals.read(value) if isinstance(value, str) and "(" in value else value)
 
@@ -134,15 +121,17 @@ def _write_policy(policy: Policy) -> str:
     return literals.write(policy)
 
 
-def _read_loss_scale(value: Any) -> LossScale | None:
-    if value is None or (isinstance(value, str) and squash(value) == "auto"):
-        return None
+def _read_loss_scale(value: Any) -> LossScale | str:
+    if is_auto(value):
+        return "auto"  # absl leaves None out of a flagfile, which would bring back the default.
     if isinstance(value, str) and re.search(r"[\d(]", value):
         value = literals.read(value)
     return get_loss_scale(value)
 
 
-def _write_loss_scale(scale: LossScale) -> str:
+def _write_loss_scale(scale: LossScale | str) -> str:
+    if isinstance(scale, str):
+        return scale
     if isinstance(scale, StaticLossScale):
         return "none" if scale.scale == 1 else repr(scale.scale)
     return "dynamic" if scale == DynamicLossScale() else literals.write(scale)

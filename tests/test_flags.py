@@ -8,7 +8,6 @@ import pytest
 from absl import flags
 
 import autoprec
-import autoprec.flags
 from autoprec import DynamicLossScale, Policy, StaticLossScale
 
 FIXTURE = pathlib.Path(__file__).parent / "fixtures" / "version_0_1.flags"
@@ -80,7 +79,7 @@ def test_a_policy_survives_a_flagfile(policy, tmp_path):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("Auto", None),
+        ("Auto", "auto"),
         ("dynamic", DynamicLossScale()),
         ("none", StaticLossScale(1)),
         ("128", StaticLossScale(128)),
@@ -124,7 +123,7 @@ def test_a_flagfile_written_by_version_0_1_opens():
         "dynamic": DynamicLossScale(),
         "fixed": StaticLossScale(128),
         "off": StaticLossScale(1),
-        "automatic": None,
+        "automatic": "auto",
     }
     values = flags.FlagValues()
     for name in policies:

@@ -105,6 +105,11 @@ LossScale: TypeAlias = DynamicLossScale | StaticLossScale
 LossScaleLike: TypeAlias = "LossScale | jmp.LossScale | float | str"
 
 
+def is_auto(value: Any) -> bool:
+    """Returns whether `value` leaves the choice of a loss scale to the policy."""
+    return value is None or (isinstance(value, str) and squash(value) == "auto")
+
+
 def get_loss_scale(value: LossScaleLike) -> LossScale:
     """Returns the loss scale that `value` spells: ours, jmp's, a number, "dynamic" or "none"."""
     if isinstance(value, (DynamicLossScale, StaticLossScale)):
@@ -127,7 +132,7 @@ def get_loss_scale(value: LossScaleLike) -> LossScale:
         if squash(value) not in names:
             raise ValueError(
                 f"{value!r} is not a loss scale.{suggest(squash(value), names)} "
-                "Use 'dynamic', 'none', a number, or a DynamicLossScale."
+                "Use 'auto', 'dynamic', 'none', a number, or a DynamicLossScale."
             )
         return names[squash(value)]
     if _is_number(value):

@@ -13,7 +13,7 @@ from autoprec._policy.dtypes import F32, FP16, parse_dtype, squash, suggest
 from autoprec._policy.policy import PolicyLike, get_policy, uses_fp16
 from autoprec._training import checks
 from autoprec._training.arrays import all_finite, as_written, check_count, is_traced, select, widen
-from autoprec._training.loss_scale import LossScale, LossScaleLike, get_loss_scale
+from autoprec._training.loss_scale import LossScale, LossScaleLike, get_loss_scale, is_auto
 from autoprec._training.state import OptimizerState, Progress, warn_if_stuck
 from autoprec._training.storage import ROUNDINGS, Storage
 from autoprec._training.window import Window, check_weight
@@ -42,7 +42,7 @@ def optimizer(
         inner: Any Optax optimizer. Put clipping and weight decay inside it.
         policy: The policy that the model runs under. It chooses the default loss scale.
         loss_scale: A `DynamicLossScale`, a `StaticLossScale`, one of jmp's, a number, "dynamic"
-            or "none". By default it is dynamic if fp16 appears anywhere in `policy`, else 1.
+            or "none". None or "auto" is dynamic if fp16 appears anywhere in `policy`, else 1.
         accumulate: How many calls of `update` make one step of `inner`, on their weighted mean.
             The other calls return zeros.
         rounding: How 16-bit parameters take a step. "kahan" keeps what rounding drops in two
@@ -82,7 +82,7 @@ def optimizer(
             "is zero in it. Use bfloat16."
         )
     storage = Storage(optax.with_extra_args_support(inner), squash(rounding), state_dtype)
-    settings = get_loss_scale(default_scale if loss_scale is None else loss_scale)
+    settings = get_loss_scale(default_scale if is_auto(loss_scale) else loss_scale)
     tx = _Optimizer(storage, settings, int(accumulate), axis_name)
     return optax.GradientTransformationExtraArgs(tx.init, tx.update)
 

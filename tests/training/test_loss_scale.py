@@ -68,8 +68,9 @@ def test_a_static_scale_never_moves(loss_scale, expected):
     ],
 )
 def test_fp16_anywhere_in_the_policy_turns_scaling_on(policy, dynamic):
-    state = autoprec.optimizer(optax.sgd(1.0), policy).init(0.0)
-    assert autoprec.stats(state).loss_scale == (2**15 if dynamic else 1)
+    for options in ({}, {"loss_scale": "auto"}):
+        state = autoprec.optimizer(optax.sgd(1.0), policy, **options).init(0.0)
+        assert autoprec.stats(state).loss_scale == (2**15 if dynamic else 1)
 
 
 def test_the_scale_is_fixed_within_a_window():
