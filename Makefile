@@ -14,7 +14,7 @@ $(error PYTHON=$(PYTHON) is not Python 3.11 or newer. Name one, as in: make PYTH
 endif
 VENVS := .venvs/py$(PYTHON_VERSION)-jax$(or $(JAX),-newest)
 
-.PHONY: help demo test lint bench clean
+.PHONY: help demo test test-h100 lint bench clean
 .PRECIOUS: $(VENVS)/%/installed
 
 help:  ## List the targets
@@ -33,6 +33,9 @@ lint: $(VENVS)/lint/installed  ## Run ruff on everything and mypy on the package
 
 bench: $(VENVS)/bench/installed  ## Compare with hand-placed casts, compiled for an H100 (Linux)
 	JAX_PLATFORMS=cpu $(<D)/bin/python benchmarks/run.py $(ARGS)
+
+test-h100: $(VENVS)/bench/installed  ## Check that H100 code keeps 16-bit weights' rounding (Linux)
+	JAX_PLATFORMS=cpu $(<D)/bin/python -m tests.training.h100_rounding
 
 clean:  ## Remove the virtualenvs and build products
 	rm -rf .venvs .build dist autoprec.egg-info

@@ -20,23 +20,29 @@ STEPS, RATE = 64, 2.0**-14  # Each step is too small for either format, and thei
 
 def as_compiled_for_h100(fn, *args):
     """Returns a function that runs on the CPU what the H100 compiler made of `fn`."""
-    hlo = h100.compile_cost(fn, *args).hlo
+
+    def with_inputs(*args):  # Or jit would drop the unused ones.
+        return fn(*args), args
+
+    hlo = h100.compile_cost(with_inputs, *args).hlo
     # The CPU compiler wants to choose its own fusions and layouts.
     hlo = re.sub(r" fusion\((.*?)\), kind=\w+, calls=", r" call(\1), to_apply=", hlo)
     hlo = re.sub(r", (sharding|backend_config|metadata|frontend_attributes)=.*}\n", "\n", hlo)
     types = dict(re.findall(r"(%\S+) = (\w+)\[", hlo))
-    hlo = re.sub(
-        r"= (\w+)(\S+) bitcast\((%[^)]+)\)",
-        lambda m: f"= {m[1]}{m[2]} {'reshape' if types[m[3]] == m[1] else 'bitcast-convert'}({m[3]})",
-        hlo,
-    )
+
+    def spell_out(bitcast):
+        dtype, shape, operand = bitcast.groups()
+        op = "reshape" if types[operand] == dtype else "bitcast-convert"
+        return f"= {dtype}{shape} {op}({operand})"
+
+    hlo = re.sub(r"= (\w+)(\S+) bitcast\((%[^)]+)\)", spell_out, hlo)
     proto = _hlo.hlo_module_from_text(hlo).as_serialized_hlo_module_proto()
     options = xla_client.CompileOptions()
     options.env_option_overrides = [("xla_allow_excess_precision", False)]
     cpu = jax.devices("cpu")[0]
     program = cpu.client.compile_and_load(_jax.mlir.hlo_to_stablehlo(proto), [cpu], options)
-    results = jax.tree.structure(jax.eval_shape(fn, *args))
-    return lambda *args: results.unflatten(program.execute(jax.tree.leaves(args)))
+    results = jax.tree.structure(jax.eval_shape(with_inputs, *args))
+    return lambda *args: results.unflatten(program.execute(jax.tree.leaves(args)))[0]
 
 
 def train(step, carry, grads):

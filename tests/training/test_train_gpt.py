@@ -1,0 +1,114 @@
+"""The GPT example, at a tiny size, on the tests' four devices."""
+
+import codecs
+import importlib
+import pathlib
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from absl import flags
+from absl.testing import flagsaver
+
+from tests.training.helpers import environment
+
+EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
+TINY = ["--layers=1", "--width=16", "--heads=2", "--context=8", "--batch=6", "--sample=20"]
+TEXT = "“Naïve café,” said Zoë.\nThat costs 5 €.\n" * 20
+
+
+@pytest.fixture
+def corpus(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return importlib.import_module("corpus")
+
+
+@pytest.fixture
+def train(corpus, capsys):
+    def run(*arguments):
+        example = importlib.import_module("train_gpt")
+        with flagsaver.flagsaver():
+            example.main(flags.FLAGS(["train_gpt.py", *TINY, *arguments]))
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_an_interrupted_run_resumes_to_the_same_result(train, corpus, tmp_path, monkeypatch):
+    options = "--precision=fp16 --param_dtype=fp16 --state_dtype=bf16 --accumulate=2".split()
+    options += ["--steps=30", "--learning_rate=0.02", "--checkpoint_every=10"]
+    whole = train(*options)
+    assert "Using --batch=8" in whole
+    assert "on 4 x cpu" in whole
+    alphabet = int(re.search(r"(\d+) distinct", whole)[1])
+    assert float(re.search(r"Validation loss (\S+)", whole)[1]) < 0.75 * np.log(alphabet)
+
+    options.append(f"--checkpoint_dir={tmp_path}")
+    batch = corpus.Corpus.batch
+
+    def interrupt(self, rows, seed, step):
+        if step == 15:
+            raise KeyboardInterrupt
+        return batch(self, rows, seed, step)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(corpus.Corpus, "batch", interrupt)
+        train(*options)
+    resumed = train(*options)
+    assert "Resuming after step 10." in resumed
+    assert resumed.partition("Applied")[2] == whole.partition("Applied")[2]
+
+    with pytest.raises(SystemExit, match="differs from this run in heads"):
+        train(*options, "--heads=4")
+
+
+def test_a_missing_file_gets_a_one_line_error(tmp_path):
+    command = [sys.executable, EXAMPLES / "train_gpt.py", f"--text={tmp_path / 'absent.txt'}"]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment())
+    assert result.returncode == 1
+    assert re.fullmatch(r"Cannot read .*absent\.txt.*\n", result.stderr)
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [
+        (b"", "utf-8"),
+        (b"", "cp1252"),
+        (b"", "utf-16-le"),
+        (b"", "utf-16-be"),
+        (codecs.BOM_UTF8, "utf-8"),
+        (codecs.BOM_UTF16_LE, "utf-16-le"),
+        (codecs.BOM_UTF16_BE, "utf-16-be"),
+        (codecs.BOM_UTF32_LE, "utf-32-le"),
+    ],
+)
+def test_text_is_read_however_it_was_saved(corpus, tmp_path, mark, encoding, newline):
+    (tmp_path / "text").write_bytes(mark + TEXT.replace("\n", newline).encode(encoding))
+    assert corpus.read_text(str(tmp_path / "text")) == TEXT
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "is empty"),
+        (codecs.BOM_UTF16_LE + " \r\n".encode("utf-16-le"), "is empty"),
+        (b"To be.", "has 6 characters.*needs 90"),
+        (bytes(range(256)) * 9, "not utf-8 text at byte 128"),
+        ("吾輩は猫である。".encode("shift_jis") * 50, "--encoding"),
+    ],
+)
+def test_an_unusable_file_is_refused(train, tmp_path, data, message):
+    (tmp_path / "text").write_bytes(data)
+    with pytest.raises(SystemExit, match=message) as error:
+        train(f"--text={tmp_path / 'text'}")
+    assert "\n" not in error.value.code
+
+
+@pytest.mark.parametrize("length", [90, 170, 171, 799])
+def test_validation_predicts_each_held_out_character_once(corpus, length):
+    data = corpus.Corpus(TEXT[:length], context=8)
+    targets = data.held_out_batches(2)[..., 1:].ravel()
+    assert data.decode(targets[targets >= 0]) == TEXT[length * 9 // 10 + 1 : length]
