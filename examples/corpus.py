@@ -56,10 +56,10 @@ def _guess_encoding(path: str, data: bytes) -> str:
     even, odd = data[::2].count(0), data[1::2].count(0)
     if max(even, odd) > max(10 * min(even, odd), len(data) / 100):
         return "utf-16-be" if even > odd else "utf-16-le"
-    # Western text from older Windows programs: not UTF-8, and nearly all ASCII.
+    # Western text from older Windows programs: not UTF-8, and mostly ASCII.
     decoded = data.decode("utf-8", "replace")
     broken = decoded.count("\ufffd") - data.count("\ufffd".encode())
-    if 0 < broken < len(data) / 10 and decoded.replace("\ufffd", "").isascii() and not even + odd:
+    if 0 < broken < len(data) / 5 and decoded.replace("\ufffd", "").isascii() and not even + odd:
         print(f"{path!r} is not UTF-8: reading it as cp1252 (see --encoding).", file=sys.stderr)
         return "cp1252"
     return "utf-8"

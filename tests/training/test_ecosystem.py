@@ -118,7 +118,9 @@ def test_equinox_filtered_trees(filtered):
     def step(params, state):
         grad_fn = autoprec.value_and_grad(loss_fn, microbatches=2)
         loss, grads = grad_fn(params, x, y, opt_state=state)
-        updates, state = tx.update(grads, state, params if filtered else eqx.combine(params, static))
+        updates, state = tx.update(
+            grads, state, params if filtered else eqx.combine(params, static)
+        )
         return optax.apply_updates(params, updates), state, loss
 
     state, losses = tx.init(params), []

@@ -4,6 +4,7 @@ import codecs
 import importlib
 import pathlib
 import re
+import shutil
 import subprocess
 import sys
 
@@ -36,32 +37,32 @@ def train(corpus, capsys):
     return run
 
 
-def test_an_interrupted_run_resumes_to_the_same_result(train, corpus, tmp_path, monkeypatch):
+def test_an_interrupted_run_resumes_to_the_same_result(train, tmp_path):
     options = "--precision=fp16 --param_dtype=fp16 --state_dtype=bf16 --accumulate=2".split()
-    options += ["--steps=30", "--learning_rate=0.02", "--checkpoint_every=10"]
+    options += ["--steps=30", "--learning_rate=0.02", "--checkpoint_every=20"]
+    options += [f"--checkpoint_dir={tmp_path}"]
     whole = train(*options)
     assert "Using --batch=8" in whole
     assert "on 4 x cpu" in whole
     alphabet = int(re.search(r"(\d+) distinct", whole)[1])
     assert float(re.search(r"Validation loss (\S+)", whole)[1]) < 0.75 * np.log(alphabet)
 
-    options.append(f"--checkpoint_dir={tmp_path}")
-    batch = corpus.Corpus.batch
-
-    def interrupt(self, rows, seed, step):
-        if step == 15:
-            raise KeyboardInterrupt
-        return batch(self, rows, seed, step)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(corpus.Corpus, "batch", interrupt)
-        train(*options)
+    shutil.rmtree(tmp_path / "30")  # As if it had been killed before its last save.
     resumed = train(*options)
-    assert "Resuming after step 10." in resumed
+    assert "Resuming after step 20." in resumed
     assert resumed.partition("Applied")[2] == whole.partition("Applied")[2]
 
-    with pytest.raises(SystemExit, match="differs from this run in heads"):
-        train(*options, "--heads=4")
+
+def test_a_checkpoint_of_another_run_is_refused(corpus, tmp_path):
+    checkpoints = importlib.import_module("checkpoints")
+    with checkpoints.Checkpoints(tmp_path, {"alphabet": "ab"}) as folder:
+        folder.save(1, {"w": np.ones(2)})
+    for alphabet, size, difference in (("ac", 2, "alphabet"), ("ab", 3, "w")):
+        with (
+            checkpoints.Checkpoints(tmp_path, {"alphabet": alphabet}) as folder,
+            pytest.raises(checkpoints.CheckpointError, match=f"from this run in {difference}"),
+        ):
+            folder.restore({"w": np.ones(size)})
 
 
 def test_a_missing_file_gets_a_one_line_error(tmp_path):
