@@ -177,14 +177,14 @@ def _with_policy(report: Audit, trials: Trials, tolerance: float, scale: float) 
 def _layers(
     trials: Trials, policy: Policy, outcome: Outcome
 ) -> tuple[list[search.Path], set[search.Path]]:
-    """Returns the modules with narrow arithmetic, the worst first, and those that a rule decides."""
+    """Returns the modules with narrow arithmetic, the worst first, and those under a rule."""
     harm: dict[search.Path, float] = {}
     ruled = set()
     for eqn, _, place, _ in walk.walk(trials.program(policy).jaxpr.jaxpr):
         mark = place.mark
         if mark is None or place.backward or not walk.is_arithmetic(eqn):
             continue
-        if mark.format not in ("", "f32") or any(walk.is_narrow(var.aval) for var in eqn.invars):
+        if mark.ran_in not in ("", "f32") or any(walk.is_narrow(var.aval) for var in eqn.invars):
             harm[place.path] = 0
             if mark.origin:
                 ruled.add(place.path)

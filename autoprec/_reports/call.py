@@ -21,6 +21,10 @@ ArgNums = int | Sequence[int] | None
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 
+class NotDifferentiable(ValueError):
+    """The function traces but its gradient does not, as with a while loop."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Program:
     """A traced call, without dead code.
@@ -150,7 +154,15 @@ class Call:
             )
             return [results, *pullback(scale)]
 
-        return _trace(both, [*self.arrays, np.float32(1)])
+        try:
+            return _trace(both, [*self.arrays, np.float32(1)])
+        except (ValueError, TypeError, NotImplementedError) as error:
+            self.forward(policy, matmul)  # Lets any other mistake speak for itself.
+            cause = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
+            raise NotDifferentiable(
+                f"JAX cannot differentiate the function: {cause}. Pass argnums=None for the "
+                "forward pass alone."
+            ) from error
 
     def _under(self, policy: Policy | None, matmul: Any) -> Callable[[Any], list[list[Any]]]:
         fn, override = self._fn, None

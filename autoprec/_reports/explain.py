@@ -7,7 +7,7 @@ from typing import Any
 
 from autoprec._policy.policy import Policy, PolicyLike, get_policy
 from autoprec._reports import walk
-from autoprec._reports.call import ArgNums, Call, Program, check_arguments
+from autoprec._reports.call import ArgNums, Call, NotDifferentiable, Program, check_arguments
 from autoprec._reports.explanation import Explanation, Hazard, Op
 from autoprec._reports.hazards import find_hazards
 from autoprec._reports.render import dtype_name
@@ -52,23 +52,22 @@ def explain(
             ops=tuple(_op(visit) for visit in visits if walk.is_arithmetic(visit.eqn)),
             hazards=tuple(dict.fromkeys(hazards)),
             saved_bytes=saved,
-            notes=(*_notes(visits), *why_not),
+            notes=(*_notes(visits), *([why_not] if why_not and argnums is not None else [])),
         )
 
     return explained
 
 
-def _saved_bytes(
-    call: Call, forward: Program, policy: Policy | None
-) -> tuple[int | None, list[str]]:
+def _saved_bytes(call: Call, forward: Program, policy: Policy | None) -> tuple[int | None, str]:
+    """Returns the bytes, or None and the reason."""
     if forward.has_backward:
-        return walk.saved_bytes(forward.jaxpr.jaxpr), []
-    if not (why := call.why_no_backward(forward)):
-        try:
-            return walk.saved_bytes(call.with_backward(policy).jaxpr.jaxpr), []
-        except (ValueError, TypeError, NotImplementedError) as error:  # As for a while loop.
-            why = f"JAX cannot differentiate the function: {str(error).splitlines()[0].rstrip('.')}"
-    return None, [f"Saved bytes are unknown, since {why}."]
+        return walk.saved_bytes(forward.jaxpr.jaxpr), ""
+    if why := call.why_no_backward(forward):
+        return None, f"Saved bytes are unknown, since {why}."
+    try:
+        return walk.saved_bytes(call.with_backward(policy).jaxpr.jaxpr), ""
+    except NotDifferentiable as error:
+        return None, f"Saved bytes are unknown. {error}"
 
 
 def _op(visit: walk.Visit) -> Op:
@@ -77,8 +76,8 @@ def _op(visit: walk.Visit) -> Op:
     dtype = max((aval.dtype for aval in avals), key=lambda dtype: dtype.itemsize)
     name, narrow, flops = dtype_name(dtype), dtype.itemsize <= 2, walk.flops(eqn) * visit.count
     is_matmul = walk.is_matmul(eqn)
-    if is_matmul and mark and mark.format:
-        name = mark.format
+    if is_matmul and mark and mark.ran_in:
+        name = mark.ran_in
     narrow = narrow or walk.unwrapped(eqn) is not eqn
     return Op(
         name=walk.unwrapped(eqn).primitive.name,

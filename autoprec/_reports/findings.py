@@ -61,7 +61,7 @@ class Audit(render.Shown):
 
     def _blocks(self) -> list[render.Block]:
         table = [self._table()] if self.matmuls else []
-        return [*table, *self._verdict(), *self._advice(), *(Span(n, QUIET) for n in self.notes)]
+        return [*table, *self._verdict(), *(Span(n, QUIET) for n in self.notes), *self._advice()]
 
     def _table(self) -> render.Table:
         numeric = ["Error", "Headroom"]

@@ -23,10 +23,10 @@ from autoprec._reports.watch import Watcher
 
 # Ops that the safety list leaves as written, but that mean the same in any dtype.
 _ANY_DTYPE = (
-    "convert_element_type copy device_put dynamic_update_slice empty empty2 iota is_finite "
-    "optimization_barrier reduce_window_max reduce_window_min select_and_gather_add sort top_k "
-    "all_gather all_gather_invariant all_to_all pmax pmin ppermute"
-).split()  # noqa: SIM905
+    "convert_element_type", "copy", "device_put", "dynamic_update_slice", "empty", "empty2", "iota",
+    "is_finite", "optimization_barrier", "sort", "top_k", "reduce_window_max", "reduce_window_min",
+    "all_gather", "all_gather_invariant", "all_to_all", "pmax", "pmin", "ppermute",
+)  # fmt: skip
 
 
 @dataclasses.dataclass
