@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import pathlib
+from collections.abc import Callable
 
 import haiku as hk
 import jax
@@ -78,8 +79,8 @@ def forward(tokens: jax.Array, config: Config) -> jax.Array:
     return Head(name="lm_head")(layer_norm(x, config, "ln_f"), words.embeddings)
 
 
-def load(model: str) -> tuple[Config, hk.Params, tokenizers.Tokenizer]:
-    """Returns a checkpoint from a local folder, or from the Hugging Face hub by name.
+def load(model: str) -> tuple[Config, hk.Params, Callable[[str], list[int]]]:
+    """Returns the config, weights and tokenizer in a folder, or on the Hugging Face hub.
 
     Raises:
         ValueError: If it cannot be had, or is not a GPT-2.
@@ -100,7 +101,9 @@ def load(model: str) -> tuple[Config, hk.Params, tokenizers.Tokenizer]:
         if path[-1] in _PARAMETERS:
             module = params.setdefault("/".join(path), {})
             module[_PARAMETERS[path[-1]][name]] = value.astype(np.float32)
-    return config, params, tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    encoder = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From 1.0.
+    return config, params, lambda text: list(encoder.encode(text).ids)
 
 
 def _download(model: str) -> pathlib.Path:

@@ -67,12 +67,12 @@ def main(argv: list[str]) -> None:
     try:
         policies = {name: autoprec.get_policy(name) for name in FLAGS.policies}
         text = read_text(FLAGS.text, FLAGS.encoding)
-        config, params, tokenizer = gpt2_model.load(FLAGS.model)
+        config, params, tokenize = gpt2_model.load(FLAGS.model)
     except (TextError, ValueError) as error:
         sys.exit(str(error))
     if FLAGS.context > config.n_positions:
         sys.exit(f"--context={FLAGS.context} is more than the model's {config.n_positions}.")
-    for_audit, batches = np.split(make_batches(tokenizer.encode(text).ids), [1])
+    for_audit, batches = np.split(make_batches(tokenize(text)), [1])
     score = functools.partial(token_losses, config=config)
 
     # Without this, a GPU would take float32 to mean TF32.

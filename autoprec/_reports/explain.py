@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from autoprec._formats.registry import format_for
 from autoprec._policy.policy import Policy, PolicyLike, get_policy
 from autoprec._reports import walk
 from autoprec._reports.call import ArgNums, Call, NotDifferentiable, Program, check_arguments
@@ -50,6 +51,7 @@ def explain(
         )
         return Explanation(
             ops=tuple(_op(visit) for visit in visits if walk.is_arithmetic(visit.eqn)),
+            fallbacks=tuple(_op(visit) for visit in visits if _fell_back(visit)),
             hazards=tuple(dict.fromkeys(hazards)),
             saved_bytes=saved,
             notes=(*_notes(visits), *([why_not] if why_not and argnums is not None else [])),
@@ -68,6 +70,13 @@ def _saved_bytes(call: Call, forward: Program, policy: Policy | None) -> tuple[i
         return walk.saved_bytes(call.with_backward(policy).jaxpr.jaxpr), ""
     except NotDifferentiable as error:
         return None, f"Saved bytes are unknown. {error}"
+
+
+def _fell_back(visit: walk.Visit) -> bool:
+    mark = visit.place.mark
+    if not (walk.is_matmul(visit.eqn) and mark and mark.policy) or mark.ran_in in ("", "f32"):
+        return False
+    return mark.ran_in != format_for(mark.policy.compute).name
 
 
 def _op(visit: walk.Visit) -> Op:

@@ -1,23 +1,26 @@
 """What `explain` returns, and the tables that show it."""
 
 import dataclasses
-import itertools
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from autoprec._policy import safety
 from autoprec._reports import render
+from autoprec._reports.folding import fold
 from autoprec._reports.place import label
 from autoprec._reports.render import BAD, GOOD, QUIET, WARN, Span
 
-_NUMBERED = re.compile(r"(.*?\D)(\d+)(/.*|)")
 _SHORT_NAMES = {
     "dot_general": "dot",
     "conv_general_dilated": "conv",
     "ragged_dot_general": "ragged_dot",
+    "reduce_sum": "sum",
+    "integer_pow": "pow",
+    "select_n": "where",
 }
-_MOST_NAMES = 4
+_MOST_NAMES = 3
+_MOST_PLACES = 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +72,7 @@ class Explanation(render.Shown):
 
     Attributes:
         ops: Each op, in the program's order.
+        fallbacks: The narrow matmuls that the policy's format declined, as FP8 does small ones.
         hazards: Sensitive maths that runs in 16 bits.
         saved_bytes: What the forward pass keeps for the backward pass, besides its arguments;
             None if there can be no backward pass.
@@ -76,6 +80,7 @@ class Explanation(render.Shown):
     """
 
     ops: tuple[Op, ...]
+    fallbacks: tuple[Op, ...]
     hazards: tuple[Hazard, ...]
     saved_bytes: int | None
     notes: tuple[str, ...]
@@ -98,93 +103,80 @@ class Explanation(render.Shown):
 
     def _blocks(self) -> list[render.Block]:
         headings = ("Where", "Ops", "Runs in", "FLOPs", "Rule")
+        rows = _rows(self.ops, self.hazards)
+        total = render.count_text(self.matmul_flops)
+        share = f"Narrow matmul FLOPs: {render.percent_text(self.narrow_share)} of {total}"
         blocks: list[render.Block] = [
-            render.Table("What runs in which precision", headings, _rows(self.ops), ["FLOPs"])
+            render.Table("What runs in which precision", headings, rows, ["FLOPs"]),
+            Span(share if self.matmul_flops else "There are no matmuls."),
         ]
-        if self.matmul_flops:
-            share, total = (
-                render.percent_text(self.narrow_share),
-                render.count_text(self.matmul_flops),
-            )
-            blocks.append(Span(f"Narrow matmul FLOPs: {share} of {total}"))
-        else:
-            blocks.append(Span("There are no matmuls."))
         if self.saved_bytes is not None:
-            blocks.append(
-                Span(f"Saved for the backward pass: {render.bytes_text(self.saved_bytes)}")
-            )
-        blocks += _findings(
-            ("Wide matmul in {}: " + op.reason.replace("{", "{{").replace("}", "}}"), op, WARN)
-            for op in self.wide_matmuls
-        )
-        blocks += _findings(
-            (f"{h.dtype} {h.kind} ({h.name}) in {{}}: {h.reason}", h, BAD) for h in self.hazards
-        )
-        return [*blocks, *(Span(note, QUIET) for note in self.notes)]
+            saved = render.bytes_text(self.saved_bytes)
+            blocks.append(Span(f"Saved for the backward pass: {saved}"))
+        return [
+            *blocks,
+            *_findings((("Wide matmul", op) for op in self.wide_matmuls), WARN),
+            *_findings(((f"{op.dtype} matmul", op) for op in self.fallbacks), ""),
+            *_findings(((f"{h.dtype} {h.kind} ({h.name})", h) for h in self.hazards), BAD),
+            *(Span(note, QUIET) for note in self.notes),
+        ]
 
 
-def _rows(ops: Sequence[Op]) -> list[list[Span]]:
-    """Returns a row for each dtype and rule of each module, with equal layers folded into one."""
-    places: dict[str, dict[tuple[bool, bool, str], list[Op]]] = defaultdict(
-        lambda: defaultdict(list)
-    )
+def _rows(ops: Sequence[Op], hazards: Sequence[Hazard]) -> list[list[Span]]:
+    """Returns a row for the matmuls and one for the other ops of each module, in each dtype."""
+    flagged = {(label(h.module, h.source), h.name, h.dtype) for h in hazards}
+    places: dict[str, dict[tuple[bool, str], list[Op]]] = defaultdict(dict)
     for op in ops:
-        places[label(op.module, op.source)][op.is_matmul, op.is_narrow, op.dtype].append(op)
-    shapes = {
+        key = not op.is_matmul, op.dtype
+        places[label(op.module, op.source)].setdefault(key, []).append(op)
+    contents = {
         where: [(key, _names(group), _rules(group)) for key, group in sorted(groups.items())]
         for where, groups in places.items()
     }
     rows = []
-    for title, members in _fold(shapes).items():
-        for i, (key, names, rules) in enumerate(reversed(shapes[members[0]])):
-            is_matmul, is_narrow, dtype = key
-            flops = sum(op.flops for where in members for op in places[where][key])
-            tone = GOOD if is_narrow else WARN if is_matmul else ""
-            cells = "" if i else title, names, dtype, render.count_text(flops), rules
-            rows.append(list(map(Span, cells, ("", "", tone, "" if is_matmul else QUIET, ""))))
+    for title, members in fold(contents).items():
+        for i, (key, names, rules) in enumerate(contents[members[0]]):
+            group = [op for where in members for op in places[where][key]]
+            flops = render.count_text(sum(op.flops for op in group))
+            if group[0].is_matmul:
+                figures = Span(key[1], GOOD if group[0].is_narrow else WARN), Span(flops)
+            else:
+                is_flagged = any((members[0], op.name, op.dtype) in flagged for op in group)
+                figures = Span(key[1], BAD if is_flagged else ""), Span(flops, QUIET)
+            rows.append([Span("" if i else title), Span(names), *figures, Span(rules)])
     return rows
-
-
-def _fold(shapes: dict[str, object]) -> dict[str, list[str]]:
-    """Gives consecutive layers such as block_0/mlp and block_1/mlp one title, if they are alike."""
-    numbers: dict[tuple[str, str, str], list[str]] = defaultdict(list)
-    for where, shape in shapes.items():
-        if ".py:" not in where and (parts := _NUMBERED.fullmatch(where)):
-            numbers[parts[1], parts[3], repr(shape)].append(parts[2])
-    titles = {}
-    for (before, after, _), found in numbers.items():
-        ordered = enumerate(sorted(found, key=int))
-        for _, pairs in itertools.groupby(ordered, lambda pair: int(pair[1]) - pair[0]):
-            run = [number for _, number in pairs]
-            for number in run if len(run) > 2 else ():
-                titles[before + number + after] = f"{before}{{{run[0]}..{run[-1]}}}{after}"
-    folded = defaultdict(list)
-    for where in shapes:
-        folded[titles.get(where, where)].append(where)
-    return folded
 
 
 def _names(ops: Sequence[Op]) -> str:
     """Names the sensitive ops first, since those are the ones that people look for."""
-    ordered = sorted(ops, key=lambda op: (op.name != "exp", op.rule != "full"))
-    names = list(dict.fromkeys(_SHORT_NAMES.get(op.name, op.name) for op in ordered))
-    more = f" +{len(names) - _MOST_NAMES}" if len(names) > _MOST_NAMES else ""
-    return " ".join(names[:_MOST_NAMES]) + more
+    ordered = sorted(ops, key=lambda op: (op.name != "exp", safety.lookup(op.name).rule != "full"))
+    return _some(list(dict.fromkeys(_SHORT_NAMES.get(op.name, op.name) for op in ordered)), " ")
 
 
 def _rules(ops: Sequence[Op]) -> str:
-    rules = ", ".join(sorted({op.rule or "as written" for op in ops}))
-    origins = ", ".join(sorted({op.module_rule for op in ops} - {""}))
-    return f"{rules}; {origins}" if origins else rules
+    """A module rule outranks the safety list, whose `keep` is worth a mention only by itself."""
+    if origins := sorted({op.module_rule for op in ops} - {""}):
+        return "rule for " + ", ".join(origins)
+    rules = {op.rule or "as written" for op in ops}
+    return ", ".join(sorted(rules - {"keep"} or rules, reverse=True))
 
 
-def _findings(items: Iterable[tuple[str, Op | Hazard, str]]) -> list[Span]:
-    """Returns one line for each finding, naming every module that has it on one source line."""
-    places: dict[tuple[str, str, str], dict[str, object]] = defaultdict(dict)
-    for template, item, tone in items:
-        places[template, os.path.basename(item.source), tone][item.module] = None
+def _findings(items: Iterable[tuple[str, Op | Hazard]], tone: str) -> list[Span]:
+    """Returns one line for each finding and reason, with the places that have it."""
+    found: dict[tuple[str, str], dict[str, dict[str, None]]] = defaultdict(dict)
+    for what, item in items:
+        found[what, item.reason].setdefault(os.path.basename(item.source), {})[item.module] = None
     lines = []
-    for (template, source, tone), modules in places.items():
-        names = ", ".join(filter(None, _fold(modules)))
-        lines.append(Span(template.format(f"{names} ({source})" if names else source), tone))
+    for (what, reason), sources in found.items():
+        places = [
+            f"{title} ({source})" if title else source
+            for source, modules in sources.items()
+            for title in fold(modules)
+        ]
+        lines.append(Span(f"{what} in {_some(places, ', ', _MOST_PLACES)}: {reason}", tone))
     return lines
+
+
+def _some(names: Sequence[str], separator: str, most: int = _MOST_NAMES) -> str:
+    more = f" +{len(names) - most}" if len(names) > most else ""
+    return separator.join(names[:most]) + more

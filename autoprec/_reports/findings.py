@@ -150,5 +150,6 @@ def _share(share: float | None) -> Span:
 
 
 def _where(found: Overflow | MatmulReport) -> str:
+    source = found.source.removeprefix(os.getcwd() + os.sep)
     loop = f", iteration {', '.join(map(str, found.iteration))}" if found.iteration else ""
-    return f"{found.module}{loop} ({found.source})" if found.module else f"{found.source}{loop}"
+    return f"{found.module}{loop} ({source})" if found.module else f"{source}{loop}"

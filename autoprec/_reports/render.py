@@ -20,7 +20,8 @@ GOOD, WARN, BAD, QUIET = "green", "yellow", "red", "dim"
 
 # Mid tones, which read on a notebook's light theme and on its dark one.
 _CSS = {GOOD: "color:#1a8a4a", WARN: "color:#b8740a", BAD: "color:#d63c3c", QUIET: "opacity:.65"}
-_CELL = "padding:2px 10px;vertical-align:top;text-align:{}"
+_CELL = "padding:2px 10px;white-space:nowrap;text-align:{}"
+_LONGEST_PATH = 44
 
 
 class Span(NamedTuple):
@@ -68,7 +69,7 @@ class Shown:
         return "\n".join(line.rstrip() for line in out.getvalue().splitlines()).strip("\n")
 
     def _repr_html_(self) -> str:
-        return f"<div>{''.join(_to_html(block) for block in self._blocks())}</div>"
+        return f'<div style="overflow-x:auto">{"".join(map(_to_html, self._blocks()))}</div>'
 
 
 def dtype_name(dtype: Any) -> str:
@@ -113,7 +114,10 @@ def _to_rich(block: Block) -> RenderableType:
     if isinstance(block, Code):
         return Text(block.text, "bold")
     table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
-    for heading in block.headings:
+    # Other columns wrap first, so that a path can be copied into a rule.
+    paths = min(max((len(row[0].text) for row in block.rows), default=0), _LONGEST_PATH)
+    table.add_column(block.headings[0], width=max(paths, len(block.headings[0])), overflow="fold")
+    for heading in block.headings[1:]:
         numeric = heading in block.numeric
         table.add_column(
             heading, justify="right" if numeric else "left", no_wrap=numeric, overflow="fold"

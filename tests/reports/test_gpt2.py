@@ -10,7 +10,6 @@ import sys
 import numpy as np
 import pytest
 import safetensors.numpy
-import tokenizers
 
 ROOT = pathlib.Path(__file__).parents[2]
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "and", "slept"]
@@ -39,9 +38,9 @@ def weights(tmp_path):
     config |= {"vocab_size": len(WORDS), "n_positions": CONTEXT, "n_embd": WIDTH, "n_head": HEADS}
     (tmp_path / "config.json").write_text(json.dumps({**config, "n_layer": 1}))
     vocabulary = {word: i for i, word in enumerate(WORDS)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "the"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "the"}
+    tokenizer = {"version": "1.0", "model": model, "pre_tokenizer": {"type": "Whitespace"}}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
     (tmp_path / "text.txt").write_text(" ".join(WORDS[i] for i in ROW * 4))
     return {name: value.astype(np.float64) for name, value in weights.items()}
 
