@@ -4,6 +4,7 @@ python examples/train_gpt.py --precision=fp16
 python examples/train_gpt.py --text=input.txt --steps=2000 --param_dtype=bf16 --state_dtype=bf16
 """
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable
@@ -27,6 +28,9 @@ import autoprec.flags
 FLAGS = flags.FLAGS
 autoprec.flags.DEFINE_policy("precision", "bf16", "The policy, such as f32, bf16, fp16 or fp8.")
 autoprec.flags.DEFINE_loss_scale("loss_scale", None, "auto, dynamic, none, or a fixed scale.")
+flags.DEFINE_bool(
+    "delayed_scaling", False, "Scale FP8 by the last 16 steps. Needs --precision=fp8."
+)
 flags.DEFINE_enum("param_dtype", None, ["f32", "bf16", "fp16"], "How weights are stored.")
 flags.DEFINE_enum("rounding", "kahan", ["kahan", "stochastic", "nearest"], "For 16-bit weights.")
 flags.DEFINE_enum("state_dtype", "f32", ["f32", "bf16"], "How Adam's moments are stored.")
@@ -47,11 +51,28 @@ flags.DEFINE_integer("seed", 0, "Seeds the weights, the batches and the sample."
 flags.register_multi_flags_validator(
     ["width", "heads"], lambda f: f["width"] % f["heads"] == 0, "--heads must divide --width."
 )
+flags.register_multi_flags_validator(
+    ["delayed_scaling", "precision"],
+    lambda f: not f["delayed_scaling"] or f["precision"].compute == "fp8",
+    "--delayed_scaling needs --precision=fp8.",
+)
 
 
 class State(NamedTuple):
     params: hk.Params
     opt_state: optax.OptState
+    fp8_state: Any = None  # The histories of --delayed_scaling.
+
+
+def make_policy() -> autoprec.Policy:
+    policy = FLAGS.precision
+    if FLAGS.param_dtype:
+        policy = autoprec.get_policy(policy, param_dtype=FLAGS.param_dtype)
+    if FLAGS.delayed_scaling:
+        forward, backward = (autoprec.Scaled(dtype, history=16) for dtype in ("e4m3", "e5m2"))
+        recipe = autoprec.FP8(inputs=forward, weights=forward, gradients=backward)
+        policy = dataclasses.replace(policy, compute=recipe)
+    return policy
 
 
 def make_optimizer(policy: autoprec.Policy) -> optax.GradientTransformation:
@@ -82,13 +103,16 @@ def token_losses(model: hk.Transformed, params: hk.Params, rows: jax.Array) -> j
 
 
 def train_step(
-    model: hk.Transformed, tx: optax.GradientTransformation, state: State, rows: jax.Array
+    grad_fn: Callable[..., Any], tx: optax.GradientTransformation, state: State, rows: jax.Array
 ) -> tuple[State, jax.Array]:
     """Takes one micro-batch. The weights change on the last of each step."""
-    grad_fn = autoprec.value_and_grad(lambda params: token_losses(model, params, rows).mean())
-    loss, grads = grad_fn(state.params, opt_state=state.opt_state)
-    updates, opt_state = tx.update(grads, state.opt_state, state.params)
-    return State(optax.apply_updates(state.params, updates), opt_state), loss
+    params, opt_state, fp8_state = state
+    if fp8_state is None:
+        loss, grads = grad_fn(params, rows, opt_state=opt_state)
+    else:
+        (loss, grads), fp8_state = grad_fn(fp8_state, params, rows, opt_state=opt_state)
+    updates, opt_state = tx.update(grads, opt_state, params)
+    return State(optax.apply_updates(params, updates), opt_state, fp8_state), loss
 
 
 def train(
@@ -142,17 +166,16 @@ def run() -> None:
     config = char_gpt.Config(
         len(corpus.alphabet), FLAGS.layers, FLAGS.heads, FLAGS.width, FLAGS.context
     )
-    policy = FLAGS.precision
-    if FLAGS.param_dtype:
-        policy = autoprec.get_policy(policy, param_dtype=FLAGS.param_dtype)
+    policy = make_policy()
     model = autoprec.transform(lambda tokens: char_gpt.GPT(config)(tokens), policy)
     tx = make_optimizer(policy)
+    grad_fn = autoprec.value_and_grad(lambda params, rows: token_losses(model, params, rows).mean())
+    if FLAGS.delayed_scaling:
+        grad_fn = autoprec.delayed_scaling(grad_fn)
 
     mesh = Mesh(jax.devices(), "data")
-    everywhere, by_row = (
-        NamedSharding(mesh, PartitionSpec()),
-        NamedSharding(mesh, PartitionSpec("data")),
-    )
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    by_row = NamedSharding(mesh, PartitionSpec("data"))
     parts = FLAGS.accumulate * mesh.size
     batch = -(-FLAGS.batch // parts) * parts
     if batch != FLAGS.batch:
@@ -160,8 +183,12 @@ def run() -> None:
 
     @functools.partial(jax.jit, out_shardings=everywhere)
     def init(key: jax.Array) -> State:
-        params = model.init(key, jnp.zeros((1, config.context), jnp.int32))
-        return State(params, tx.init(params))
+        rows = jnp.zeros((batch // FLAGS.accumulate, config.context + 1), jnp.int32)
+        params = model.init(key, rows[:1, :-1])
+        opt_state = tx.init(params)
+        if FLAGS.delayed_scaling:
+            return State(params, opt_state, grad_fn.init(params, rows, opt_state=opt_state))
+        return State(params, opt_state)
 
     state = init(jax.random.key(FLAGS.seed))
     count = sum(p.size for p in jax.tree.leaves(state.params))
@@ -171,7 +198,7 @@ def run() -> None:
     print(f"{policy} on {mesh.size} x {jax.devices()[0].device_kind}.")
 
     step_fn = jax.jit(
-        functools.partial(train_step, model, tx),
+        functools.partial(train_step, grad_fn, tx),
         in_shardings=(everywhere, by_row),
         out_shardings=everywhere,
         donate_argnums=0,
@@ -181,9 +208,8 @@ def run() -> None:
         state = train(step_fn, state, corpus, batch, checkpoints)
 
     stats = autoprec.stats(state.opt_state)
-    print(
-        f"Applied {stats.applied} steps, skipped {stats.skipped}. Loss scale {stats.loss_scale:.10g}."
-    )
+    print(f"Steps: {stats.applied} applied, {stats.skipped} skipped.")
+    print(f"Loss scale {stats.loss_scale:.10g}")
     print(f"Validation loss {evaluate(model, state, corpus, by_row):.4f}")
     if FLAGS.sample:
         print(f"\n{sample(model, state, corpus)}")

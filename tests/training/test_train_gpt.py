@@ -38,7 +38,7 @@ def train(corpus, capsys):
 
 
 def test_an_interrupted_run_resumes_to_the_same_result(train, tmp_path):
-    options = "--precision=fp16 --param_dtype=fp16 --state_dtype=bf16 --accumulate=2".split()
+    options = ["--precision=fp16", "--param_dtype=fp16", "--state_dtype=bf16", "--accumulate=2"]
     options += ["--steps=30", "--learning_rate=0.02", "--checkpoint_every=20"]
     options += [f"--checkpoint_dir={tmp_path}"]
     whole = train(*options)
@@ -50,7 +50,7 @@ def test_an_interrupted_run_resumes_to_the_same_result(train, tmp_path):
     shutil.rmtree(tmp_path / "30")  # As if it had been killed before its last save.
     resumed = train(*options)
     assert "Resuming after step 20." in resumed
-    assert resumed.partition("Applied")[2] == whole.partition("Applied")[2]
+    assert resumed.partition("Steps:")[2] == whole.partition("Steps:")[2]
 
 
 def test_a_checkpoint_of_another_run_is_refused(corpus, tmp_path):
