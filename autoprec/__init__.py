@@ -1,10 +1,39 @@
 """Automatic mixed precision for JAX."""
-# ruff: noqa: F401, F403
 
+from autoprec import flags
 from autoprec._engine.context import autocast, current_policy
 from autoprec._engine.misses import AutocastWarning
-from autoprec._formats import *
-from autoprec._frameworks import *
+from autoprec._formats import FP8, Scaled, delayed_scaling
+from autoprec._frameworks import transform, transform_with_state
 from autoprec._policy.policy import Policy, get_policy
-from autoprec._reports import *
-from autoprec._training import *
+from autoprec._reports import audit, explain
+from autoprec._training import (
+    DynamicLossScale,
+    StaticLossScale,
+    optimizer,
+    stats,
+    unless_skipped,
+    value_and_grad,
+)
+
+__all__ = [
+    "FP8",
+    "AutocastWarning",
+    "DynamicLossScale",
+    "Policy",
+    "Scaled",
+    "StaticLossScale",
+    "audit",
+    "autocast",
+    "current_policy",
+    "delayed_scaling",
+    "explain",
+    "flags",
+    "get_policy",
+    "optimizer",
+    "stats",
+    "transform",
+    "transform_with_state",
+    "unless_skipped",
+    "value_and_grad",
+]

@@ -15,7 +15,12 @@ from autoprec._policy.policy import Policy, pattern_name
 
 
 class AutocastWarning(UserWarning):
-    """Some code in an autocast block did not get the policy that was meant for it."""
+    """Some code in an autocast block did not get the policy that was meant for it.
+
+    >>> import autoprec, warnings
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", autoprec.AutocastWarning)  # As a test suite might.
+    """
 
 
 class _Activity(threading.local):

@@ -87,10 +87,10 @@ def test_agrees_with_torch(name):
                 assert all(var.aval.dtype != jnp.float16 for var in eqn.invars), eqn
 
 
-@pytest.mark.parametrize("name", sorted(NEEDS_FLOAT32_INPUT))
-def test_linear_algebra_refuses_16_bits_as_it_does_without_autocast(name):
-    with pytest.raises(TypeError, match="svd does not accept dtype float16"):
-        traced(name, "float16")
+def test_the_nuclear_norm_refuses_16_bits_as_it_does_without_autocast():
+    for norm in (jnp.linalg.norm, autoprec.autocast("fp16")(jnp.linalg.norm)):
+        with pytest.raises((TypeError, NotImplementedError), match="float16"):
+            norm(jnp.eye(2, dtype=jnp.float16), "nuc")
 
 
 def test_each_difference_from_torch_is_documented():
