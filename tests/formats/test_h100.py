@@ -1,0 +1,79 @@
+"""What XLA makes of each format when it compiles for an H100. Run with `make test-h100`."""
+
+import collections
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import autoprec
+from benchmarks import h100, hlo
+from benchmarks.models import MODELS
+
+
+def matmul_flops(text):
+    """Returns the FLOPs of a compiled program's matmul kernels, by whether both operands are FP8."""
+    flops = collections.Counter()
+    for body in hlo.parse(text).values():
+        for op in body.values():
+            if op.op == "dot" or "__cublas" in op.attributes:
+                lhs, rhs = (body[name].type for name in op.operands[:2])
+                (axes,) = re.findall(r"lhs_contracting_dim\w+\W+([\d,\"]+)", op.attributes)
+                summed = math.prod(_shape(lhs)[int(axis)] for axis in re.findall(r"\d+", axes))
+                is_fp8 = lhs.startswith("f8") and rhs.startswith("f8")
+                if op.op != "dot":
+                    is_fp8 &= "__cublas$lt$matmul$f8" in op.attributes
+                flops["fp8" if is_fp8 else "other"] += 2 * summed * math.prod(_shape(op.type))
+    return flops
+
+
+def _shape(hlo_type):
+    return [int(size) for size in re.findall(r"\[([\d,]*)\]", hlo_type)[0].split(",")]
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp8_rowwise"])
+def test_every_dense_layer_of_the_gpt_is_an_fp8_kernel(name):
+    model = MODELS["gpt"]
+    config = model.configs["full"]
+    loss_fn = autoprec.autocast(name)(functools.partial(model.losses["float32"], config))
+    cost = h100.compile_cost(jax.value_and_grad(loss_fn), *model.shapes(config))
+    flops = matmul_flops(cost.hlo)
+
+    # Three matmuls for each: a block's four dense layers, its two attention products, the head.
+    per_weight = 3 * 2 * config.batch * config.context
+    assert flops["fp8"] == per_weight * config.layers * 12 * config.width**2
+    assert flops["other"] == per_weight * config.width * (
+        config.layers * 2 * config.context + config.vocab
+    )
+
+
+def layer(policy, m=1000, k=520, n=264):
+    loss_fn = autoprec.autocast(policy)(lambda w, x: jnp.tanh(x @ w).sum())
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((k, n), (m, k))]
+    return jax.grad(loss_fn, (0, 1)), shapes
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("fp8", "fp8"), ("fp8_rowwise", "fp8"), ("mxfp8", "other"), ("bf16", "other")]
+)
+def test_sizes_that_16_does_not_divide(name, kind):
+    grad_fn, shapes = layer(name)
+    assert set(matmul_flops(h100.compile_cost(grad_fn, *shapes).hlo)) == {kind}
+
+
+def test_delayed_scaling_gets_fp8_kernels():
+    delayed = autoprec.Scaled("e4m3", history=4)
+    grad_fn, shapes = layer(autoprec.FP8(inputs=delayed, weights=delayed))
+    grad_fn = autoprec.delayed_scaling(grad_fn)
+    cost = h100.compile_cost(grad_fn, grad_fn.init(*shapes), *shapes)
+    assert set(matmul_flops(cost.hlo)) == {"fp8"}
+
+
+@pytest.mark.parametrize("passes", [3, 6])
+def test_multi_pass_dots_keep_their_algorithm(passes):
+    grad_fn, shapes = layer(f"bf16x{passes}")
+    text = h100.compile_cost(grad_fn, *shapes).hlo
+    assert len(re.findall(rf" dot\(.*algorithm=dot_bf16_bf16_f32_x{passes}", text)) == 3
