@@ -14,7 +14,7 @@ $(error PYTHON=$(PYTHON) is not Python 3.11 or newer. Name one, as in: make PYTH
 endif
 VENVS := .venvs/py$(PYTHON_VERSION)-jax$(or $(JAX),-newest)
 
-.PHONY: help demo test test-h100 lint bench clean
+.PHONY: help demo test test-torchao test-h100 test-h100 lint bench clean
 .PRECIOUS: $(VENVS)/%/installed
 
 help:  ## List the targets
@@ -25,6 +25,12 @@ demo: $(VENVS)/demo/installed  ## Train a small GPT in mixed precision
 
 test: $(VENVS)/test/installed  ## Run the tests and the doctests
 	$(<D)/bin/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+test-torchao: $(VENVS)/torchao/installed  ## Compare the FP8 recipes with torchao's
+	$(<D)/bin/python -m pytest -q tests/formats/test_torchao.py $(ARGS)
+
+test-h100: $(VENVS)/h100/installed  ## Check the kernels that XLA picks for an H100 (Linux)
+	JAX_PLATFORMS=cpu $(<D)/bin/python -m pytest -q tests/formats/test_h100.py $(ARGS)
 
 lint: $(VENVS)/lint/installed  ## Run ruff on everything and mypy on the package
 	$(<D)/bin/ruff check .
