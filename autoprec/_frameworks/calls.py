@@ -53,7 +53,8 @@ def run(call: Call, method: Callable[[], Any], *, default: str | None = None) ->
     `default` is the format for a module that no rule matches.
     """
     if current_policy() is None:
-        return method()
+        with _entered(call):
+            return method()
     # Lifted transformations call a copy of the module, so identity would not do.
     calls_itself = any(
         outer.path == call.path and type(outer.module) is type(call.module)
@@ -65,11 +66,8 @@ def run(call: Call, method: Callable[[], Any], *, default: str | None = None) ->
         outermost_returns(None),
         _partial_matches(frozenset(_matching_beginnings(call.path))),
     ):
-        running().append(call)
-        try:
+        with _entered(call):
             out = method()
-        finally:
-            running().pop()
         if isinstance(rule, Policy) and rule.output_dtype is not None and not calls_itself:
             dtype = rule.output_dtype
         return out if dtype is None else cast(out, dtype, is_float)
@@ -118,6 +116,15 @@ def cast(tree: Any, dtype: np.dtype, where: Callable[[Any], bool]) -> Any:
     if not any(map(needs_cast, jax.tree.leaves(tree))):
         return tree
     return jax.tree.map(lambda leaf: leaf.astype(dtype) if needs_cast(leaf) else leaf, tree)
+
+
+@contextlib.contextmanager
+def _entered(call: Call) -> Iterator[None]:
+    running().append(call)
+    try:
+        yield
+    finally:
+        running().pop()
 
 
 def _matching_beginnings(path: Path) -> Iterator[str]:

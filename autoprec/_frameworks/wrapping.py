@@ -12,10 +12,17 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
+from jax.extend.source_info_util import transform_name_stack
+
 from autoprec._engine.context import current_policy
 from autoprec._frameworks import attribute_paths, calls
 
 _LIBRARIES = ("flax.nnx", "equinox")
+
+
+class ModulePath(str):
+    """A module's whole path in a name stack. It is no scope, so that no rule matches it twice."""
 
 
 class _State(threading.local):
@@ -26,6 +33,9 @@ _state = _State()
 _lock = threading.Lock()
 _open_blocks = 0
 _wrapped: dict[type, dict[str, tuple[Any, Any]]] = {}  # Each method, and its wrapper.
+
+# The running module's path inside `labelled`, else None. Traces record it, so it keys jit's cache.
+_label = jax.make_user_context(None)
 
 
 @contextlib.contextmanager
@@ -46,6 +56,13 @@ def intercept() -> Iterator[None]:
             _open_blocks -= 1
             while _wrapped and not _open_blocks:
                 _unwrap_class(*_wrapped.popitem())
+
+
+@contextlib.contextmanager
+def labelled() -> Iterator[None]:
+    """Puts each module's `ModulePath` in the name stack, with or without autocast, for reports."""
+    with intercept(), _label(""):
+        yield
 
 
 def _bases() -> tuple[type, ...]:
@@ -97,6 +114,11 @@ def _wrapper(method: Any) -> Callable[..., Any]:
     @functools.wraps(method, updated=("__dict__",) if inspect.isfunction(method) else ())
     def wrapper(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         bound = functools.partial(method.__get__(module, type(module)), *args, **kwargs)
+        if _label.value is not None:
+            call = calls.Call(module, attribute_paths.locate(module, _bases()))
+            label = ModulePath("/".join(call.path))
+            with _label(label), transform_name_stack(label) if label else contextlib.nullcontext():
+                return calls.run(call, bound)
         policy = current_policy() if _state.blocks else None
         if policy is None:
             return bound()

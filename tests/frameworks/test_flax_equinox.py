@@ -12,6 +12,7 @@ import pytest
 from flax import nnx
 
 import autoprec
+from autoprec._frameworks import wrapping
 from tests import jaxprs
 from tests.frameworks.helpers import KEY, X, dtypes, matmuls, rules
 
@@ -252,6 +253,19 @@ def test_equinox_scopes_and_filtered_transformations():
     assert under({"eqx.nn.Linear": "fp16"}, model) == "fp16 fp16 fp16"
     assert under({"head": "f32"}, eqx.filter_jit(model)) == "bf16 bf16 f32"
     assert under({"head": "f32"}, eqx.filter_checkpoint(model)) == "bf16 bf16 f32"
+
+
+@pytest.mark.parametrize("build", [NNXNet, EquinoxNet])
+@pytest.mark.parametrize("enabled", [True, False])
+def test_reports_can_read_each_ops_module(build, enabled):
+    model = build()
+    with wrapping.labelled():
+        jaxpr = jaxprs.trace(autoprec.autocast("bf16", enabled=enabled)(lambda x: model(x)), X)
+    stacks = [eqn.source_info.name_stack.stack for eqn in jaxprs.eqns(jaxpr, "dot_general")]
+    labels = [
+        [e.name for e in stack if isinstance(e.name, wrapping.ModulePath)] for stack in stacks
+    ]
+    assert [names[-1] for names in labels] == ["blocks/0/up", "blocks/1/up", "head"]
 
 
 def test_a_bound_method_is_not_traced_again_in_each_block():
