@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from absl import app, flags, logging
 
-import autoprec.flags
+import autoprec
 
 
 def samples(rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:

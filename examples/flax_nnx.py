@@ -11,7 +11,7 @@ import optax
 from absl import app, flags, logging
 from flax import nnx
 
-import autoprec.flags
+import autoprec
 
 
 class Classifier(nnx.Module):

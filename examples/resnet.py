@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from absl import app, flags, logging
 
-import autoprec.flags
+import autoprec
 
 CLASSES, WIDTH, BLOCKS = 4, 8, 2
 
