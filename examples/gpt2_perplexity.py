@@ -20,7 +20,9 @@ from corpus import TextError, read_text
 import autoprec
 
 FLAGS = flags.FLAGS
-flags.DEFINE_string("model", "distilbert/distilgpt2", "A name on the Hugging Face hub, or a folder.")
+flags.DEFINE_string(
+    "model", "distilbert/distilgpt2", "A name on the Hugging Face hub, or a folder."
+)
 flags.DEFINE_string("text", None, "A text file to score. By default, Python's own help pages.")
 flags.DEFINE_string("encoding", None, "The encoding of --text, if it cannot be detected.")
 flags.DEFINE_integer("context", 128, "Tokens in each sequence.", lower_bound=1)
@@ -40,9 +42,9 @@ def token_losses(params: hk.Params, batch: np.ndarray, config: gpt2_model.Config
     return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), batch[:, 1:])
 
 
-def perplexity(score: Scorer, params: hk.Params, batches: np.ndarray) -> float:
+def all_losses(score: Scorer, params: hk.Params, batches: np.ndarray) -> np.ndarray:
     compiled = jax.jit(score)
-    return float(np.exp(np.mean([compiled(params, batch) for batch in batches], dtype=np.float64)))
+    return np.array([compiled(params, batch) for batch in batches], np.float64)
 
 
 def make_batches(ids: list[int]) -> np.ndarray:
@@ -77,22 +79,26 @@ def main(argv: list[str]) -> None:
 
     # Without this, a GPU would take float32 to mean TF32.
     with jax.default_matmul_precision("highest"):
-        reference = perplexity(score, params, batches)
+        reference = all_losses(score, params, batches)
 
-    def show(name: str, value: float) -> float:
-        print(f"{name:24}{value:10.3f}{value / reference - 1:+10.2%}", flush=True)
-        return abs(value / reference - 1)
+    def show(name: str, losses: np.ndarray) -> float:
+        """Errors cancel in a perplexity, so this also prints how far the average token moved."""
+        change = np.expm1(losses.mean() - reference.mean())
+        moved = np.abs(losses - reference).mean()
+        print(f"{name:24}{np.exp(losses.mean()):10.3f}{change:+10.2%}{moved:16.4f}", flush=True)
+        return abs(change)
 
-    print(f"Perplexity of {FLAGS.model} on {batches[..., 1:].size} tokens")
+    print(f"{FLAGS.model} on {reference.size} tokens")
+    print(f"{'':24}{'Perplexity':>10}{'Change':>10}{'Nats per token':>16}")
     show("f32", reference)
     missed = {}
     for name, policy in policies.items():
-        error = show(name, perplexity(autoprec.autocast(policy)(score), params, batches))
+        error = show(name, all_losses(autoprec.autocast(policy)(score), params, batches))
         if not error <= FLAGS.tolerance:
             missed[name] = policy
     for dtype in (jnp.bfloat16, jnp.float16):
         narrow = jax.tree.map(lambda weight, dtype=dtype: weight.astype(dtype), params)
-        show(f"all weights in {dtype.dtype.name}", perplexity(score, narrow, batches))
+        show(f"all weights in {dtype.dtype.name}", all_losses(score, narrow, batches))
 
     def batch_perplexity(params: hk.Params, batch: np.ndarray) -> jax.Array:
         return jnp.exp(score(params, batch).mean())
@@ -106,7 +112,7 @@ def main(argv: list[str]) -> None:
             mended = autoprec.autocast(report.policy)(score)
             share = autoprec.explain(mended, argnums=None)(params, batches[0]).narrow_share
             print(f"\nOn the text that audit did not see, with {share:.0%} of matmul FLOPs narrow:")
-            show(f"{name}, audited", perplexity(mended, params, batches))
+            show(f"{name}, audited", all_losses(mended, params, batches))
 
 
 if __name__ == "__main__":

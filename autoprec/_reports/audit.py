@@ -22,6 +22,10 @@ from autoprec._reports.watch import Overflow
 _MARGIN = 4  # Other batches have larger gradients than the audited one.
 _LARGEST_SCALE = 2.0**24
 _TIGHTENINGS = (1, 0.9, 0.7, 0.4, 0)
+_UNNAMED = (
+    "Ops outside any module can only be widened together. Put layers under jax.named_scope to get "
+    "a rule for each."
+)
 
 
 def audit(
@@ -93,9 +97,8 @@ def _report(trials: Trials, policy: Policy, scale: float, explain_forward_only: 
     reference = trials.reference
     outcome = trials.run(policy, scale)
     recommended = scaled = None
-    if reference.backward_order or trials.differentiates:
+    if trials.differentiates:
         recommended = _recommended_scale(reference.largest_fp16_gradient)
-    if recommended is not None and trials.differentiates:
         scaled = trials.run(policy, recommended).gradient_error
     rows = {
         key: matmuls.describe(measured, scale, recommended)
@@ -168,8 +171,9 @@ def _with_policy(report: Audit, trials: Trials, tolerance: float, scale: float) 
             policy = candidate(choice)
             error = trials.run(policy, scale, compiled=True).worst
             if error <= tolerance:
+                notes = (*report.notes, _UNNAMED) if () in choice else report.notes
                 return dataclasses.replace(
-                    report, tolerance=tolerance, policy=policy, policy_error=error
+                    report, tolerance=tolerance, policy=policy, policy_error=error, notes=notes
                 )
     return dataclasses.replace(report, tolerance=tolerance)
 

@@ -33,7 +33,7 @@ class Audit(render.Shown):
             to zero, or None.
         matmuls: Each matmul's figures, in the program's order.
         recommended_scale: The largest power of two that keeps fp16 gradients a factor of four
-            below overflow; 1 if none is in fp16, and None without a backward pass.
+            below overflow; 1 if none is in fp16, and None if no gradient was taken.
         scaled_gradient_error: The error of the gradient in a run at that scale.
         notes: What else to know.
         tolerance: The tolerance that was asked for, if any.

@@ -82,7 +82,7 @@ def describe(measured: Measured, scale: float, recommended: float | None) -> Mat
         error=_error(measured),
         headroom=limits(format.operand_dtype)[1] / narrow.largest if narrow.largest else math.inf,
         underflow=_lost(measured, scale),
-        scaled_underflow=_lost(measured, recommended or 1),
+        scaled_underflow=_lost(measured, recommended or scale),
         values=_range(values["lhs"] if fp8.scaling(format, "inputs") else narrow, format, "inputs"),
         gradients=_range(sum(gradients, Magnitudes()), format, "gradients"),
     )

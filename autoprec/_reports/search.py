@@ -11,8 +11,6 @@ from autoprec._policy.policy import Policy
 Path = tuple[str, ...]
 Choice = Mapping[Path, str]  # The new format of each widened layer.
 
-_FEW = 4  # Up to this many widened layers are each worth a run of their own, to try bf16.
-
 
 def fewest_layers(
     layers: Sequence[Path], passes: Callable[[Choice], bool], *, try_bf16: bool
@@ -26,9 +24,21 @@ def fewest_layers(
         passes: Runs one choice. Whatever is returned has passed it.
         try_bf16: Whether bf16 is wider than what the layers run in now.
     """
+    wide = _smallest(layers, lambda paths: passes(dict.fromkeys(paths, "f32")))
+    if wide is None:
+        return None
+    if not try_bf16:
+        return dict.fromkeys(wide, "f32")
 
-    def enough(paths: Sequence[Path]) -> bool:
-        return passes(dict.fromkeys(paths, "f32"))
+    def mixed(widest: Sequence[Path]) -> Choice:
+        return {path: "f32" if path in widest else "bf16" for path in wide}
+
+    widest = _smallest(wide, lambda paths: passes(mixed(paths)))
+    return mixed(wide if widest is None else widest)
+
+
+def _smallest(items: Sequence[Path], enough: Callable[[Sequence[Path]], bool]) -> list[Path] | None:
+    """Returns a subset that is enough and has nothing to spare, preferring early items."""
 
     def needed(kept: list[Path], suspects: list[Path]) -> list[Path]:
         """Junker's QuickXplain. `kept` is enough together with all of `suspects`."""
@@ -41,18 +51,11 @@ def fewest_layers(
         return needed(kept + later, first) + later
 
     size = 0
-    while not enough(layers[:size]):
-        if size >= len(layers):
+    while not enough(items[:size]):
+        if size >= len(items):
             return None
         size = 2 * size or 1
-    choice = dict.fromkeys(needed([], list(layers[:size])), "f32")
-    if try_bf16 and choice:
-        if passes(dict.fromkeys(choice, "bf16")):
-            return dict.fromkeys(choice, "bf16")
-        for path in list(choice) if len(choice) <= _FEW else ():
-            if passes({**choice, path: "bf16"}):
-                choice[path] = "bf16"
-    return choice
+    return needed([], list(items[:size]))
 
 
 def with_rules(

@@ -64,7 +64,9 @@ def test_names_a_planted_underflow_and_its_scale_removes_it(model, module, itera
     mended = gradient(model, "fp16", args, report.recommended_scale)
     # Even scaled, this layer's gradients are fp16 subnormals with two or three digits.
     assert relative_error(mended[BAD], gradient(model, None, args)[BAD]) < 5e-3
-    assert autoprec.audit(model, "fp16", loss_scale=report.recommended_scale)(*args).underflow is None
+    assert (
+        autoprec.audit(model, "fp16", loss_scale=report.recommended_scale)(*args).underflow is None
+    )
 
 
 def test_names_an_overflow_in_the_backward_pass_and_lowers_the_scale():
@@ -120,7 +122,9 @@ def test_sees_inside_every_transformation(place):
     assert (report.overflow.module, report.overflow.source) == ("outer/inner", line_of(spoilt, "@"))
     assert report.overflow.iteration == ((1,) if place == "while" else ())
     assert {m.module for m in report.matmuls} == {"outer/inner"}
-    assert min(m.headroom for m in report.matmuls) == pytest.approx(65504e-6 / abs(X @ W).max(), 0.6)
+    assert min(m.headroom for m in report.matmuls) == pytest.approx(
+        65504e-6 / abs(X @ W).max(), 0.6
+    )
     if place not in ("while", "custom_vjp"):
         assert [m.underflow is not None for m in report.matmuls] == [True]
 
@@ -251,7 +255,11 @@ def test_the_plot_has_a_row_for_each_iteration_and_spans_the_data():
         (lambda: autoprec.audit(product, "fp16", loss_scale=8)(W, X), ValueError, "scalar loss"),
         (lambda: autoprec.audit(product, "fp16", argnums=2)(W, X), ValueError, "argnums=2"),
         (lambda: autoprec.audit(jnp.argmax, "fp16")(X), ValueError, "no floating-point"),
-        (lambda: autoprec.audit(lambda w: looped(w, X).sum(), "fp16")(W), ValueError, "argnums=None"),
+        (
+            lambda: autoprec.audit(lambda w: looped(w, X).sum(), "fp16")(W),
+            ValueError,
+            "argnums=None",
+        ),
         (
             lambda: autoprec.audit(product, "fp16")(W, jax.ShapeDtypeStruct((8, 8), jnp.float32)),
             TypeError,

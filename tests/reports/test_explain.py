@@ -101,13 +101,17 @@ def test_names_the_reason_for_each_wide_matmul():
 def test_a_matmul_of_several_ops_counts_once_and_as_narrow(compute):
     loss = autoprec.autocast(compute)(lambda w, x: (x @ w).sum())
     report = autoprec.explain(jax.value_and_grad(loss, (0, 1)))(*[array(128, 128)] * 2)
-    assert [(op.name, op.dtype) for op in report.ops if op.is_matmul] == [("dot_general", compute)] * 3
+    assert [(op.name, op.dtype) for op in report.ops if op.is_matmul] == [
+        ("dot_general", compute)
+    ] * 3
     assert (report.matmul_flops, report.narrow_share) == (3 * 2 * 128**3, 1)
 
 
 def test_counts_all_devices_and_ragged_dots_but_no_dead_code():
     mesh = jax.make_mesh((4,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))
-    split = jax.shard_map(jnp.matmul, mesh=mesh, in_specs=(jax.P("d"), jax.P()), out_specs=jax.P("d"))
+    split = jax.shard_map(
+        jnp.matmul, mesh=mesh, in_specs=(jax.P("d"), jax.P()), out_specs=jax.P("d")
+    )
     ragged = functools.partial(jax.lax.ragged_dot, group_sizes=np.array([3, 5], np.int32))
     one_of_two = lambda x, w: jax.jit(lambda: (x @ w, w @ x))()[0]  # noqa: E731
     for fn, w in [(split, SQUARE), (ragged, array(2, 8, 8)), (one_of_two, SQUARE)]:
@@ -177,7 +181,9 @@ def test_the_table_folds_equal_layers_and_shows_the_odd_one():
     assert "91.7% of 12.3 k" in text and "models.py:" in text
 
 
-@pytest.mark.parametrize("report", [autoprec.explain, functools.partial(autoprec.audit, tolerance=1e-5)])
+@pytest.mark.parametrize(
+    "report", [autoprec.explain, functools.partial(autoprec.audit, tolerance=1e-5)]
+)
 def test_names_are_never_read_as_markup(report):
     name = "<img src=x>[red]{0}&"
     shown = report(jax.named_call(jnp.matmul, name=name), "bf16")(models.X, models.X)

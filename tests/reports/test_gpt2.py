@@ -23,7 +23,12 @@ def weights(tmp_path):
     shapes = {"wte.weight": (len(WORDS), WIDTH), "wpe.weight": (CONTEXT, WIDTH)}
     for norm in ("h.0.ln_1", "h.0.ln_2", "ln_f"):
         shapes |= {f"{norm}.weight": (WIDTH,), f"{norm}.bias": (WIDTH,)}
-    layers = {"attn.c_attn": (1, 3), "attn.c_proj": (1, 1), "mlp.c_fc": (1, 4), "mlp.c_proj": (4, 1)}
+    layers = {
+        "attn.c_attn": (1, 3),
+        "attn.c_proj": (1, 1),
+        "mlp.c_fc": (1, 4),
+        "mlp.c_proj": (4, 1),
+    }
     for name, (m, n) in layers.items():
         shapes |= {f"h.0.{name}.weight": (m * WIDTH, n * WIDTH), f"h.0.{name}.bias": (n * WIDTH,)}
     rng = np.random.default_rng(0)
@@ -78,7 +83,7 @@ def run(folder, *flags):
 def test_scores_a_local_checkpoint_and_mends_bf16(tmp_path, weights):
     result = run(tmp_path, "--tokens=8", "--policies=bf16")
     assert result.returncode == 0, result.stderr
-    rows = re.findall(r"^(.+?) +([\d.]+) +[+-][\d.]+%$", result.stdout, re.MULTILINE)
+    rows = re.findall(r"^(.+?) +([\d.]+) +[+-][\d.]+% +[\d.]+$", result.stdout, re.MULTILINE)
     found = {name: float(value) for name, value in rows}
     expected = numpy_perplexity(weights)
     assert found["f32"] == pytest.approx(expected, rel=2e-4)  # It prints three decimals.

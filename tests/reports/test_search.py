@@ -10,7 +10,9 @@ from autoprec._reports import search
 LAYERS = [(f"layer_{i}",) for i in range(64)]
 
 
-@pytest.mark.parametrize(("culprits", "most_runs"), [([], 1), ([0], 2), ([63], 21), ([3, 9, 40], 32)])
+@pytest.mark.parametrize(
+    ("culprits", "most_runs"), [([], 1), ([0], 2), ([63], 21), ([3, 9, 40], 32)]
+)
 def test_finds_exactly_the_culprits_in_few_runs(culprits, most_runs):
     needed, runs = {LAYERS[i] for i in culprits}, set()
 
