@@ -14,7 +14,7 @@ $(error PYTHON=$(PYTHON) is not Python 3.11 or newer. Name one, as in: make PYTH
 endif
 VENVS := .venvs/py$(PYTHON_VERSION)-jax$(or $(JAX),-newest)
 
-.PHONY: help demo test test-torchao test-h100 test-h100 lint bench clean
+.PHONY: help demo test test-torchao test-h100 lint bench clean
 .PRECIOUS: $(VENVS)/%/installed
 
 help:  ## List the targets
@@ -29,9 +29,6 @@ test: $(VENVS)/test/installed  ## Run the tests and the doctests
 test-torchao: $(VENVS)/torchao/installed  ## Compare the FP8 recipes with torchao's
 	$(<D)/bin/python -m pytest -q tests/formats/test_torchao.py $(ARGS)
 
-test-h100: $(VENVS)/h100/installed  ## Check the kernels that XLA picks for an H100 (Linux)
-	JAX_PLATFORMS=cpu $(<D)/bin/python -m pytest -q tests/formats/test_h100.py $(ARGS)
-
 lint: $(VENVS)/lint/installed  ## Run ruff on everything and mypy on the package
 	$(<D)/bin/ruff check .
 	$(<D)/bin/ruff format --check .
@@ -40,8 +37,9 @@ lint: $(VENVS)/lint/installed  ## Run ruff on everything and mypy on the package
 bench: $(VENVS)/bench/installed  ## Compare with hand-placed casts, compiled for an H100 (Linux)
 	JAX_PLATFORMS=cpu $(<D)/bin/python benchmarks/run.py $(ARGS)
 
-test-h100: $(VENVS)/bench/installed  ## Check that H100 code keeps 16-bit weights' rounding (Linux)
+test-h100: $(VENVS)/bench/installed  ## Check an H100 compile's rounding and FP8 kernels (Linux)
 	JAX_PLATFORMS=cpu $(<D)/bin/python -m tests.training.h100_rounding
+	JAX_PLATFORMS=cpu $(<D)/bin/python -m pytest -q tests/formats/test_h100.py $(ARGS)
 
 clean:  ## Remove the virtualenvs and build products
 	rm -rf .venvs .build dist autoprec.egg-info
