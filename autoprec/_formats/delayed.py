@@ -86,6 +86,8 @@ class _Program:
     """One call of a function, as a jaxpr. Leaves that are not arrays stay out of it."""
 
     def __init__(self, fun: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]):
+        self._structure: Any
+        structure: Any
         named, structure = jax.tree.flatten_with_path((args, kwargs))
         leaves = [leaf for _, leaf in named]
 

@@ -24,6 +24,8 @@ class Matmul:
         path: The named scopes around the op, outermost first.
         differentiated: Whether a `jax.grad` or `jax.jvp` inside the block produced the op, so
             that it may belong to a backward pass.
+        custom_rule: `"forward"` inside a `custom_jvp` rule or the forward rule of a `custom_vjp`,
+            `"backward"` inside its backward rule, and otherwise empty.
     """
 
     primitive: Primitive
@@ -34,6 +36,7 @@ class Matmul:
     activations: tuple[bool, bool] = (False, False)
     path: tuple[str, ...] = ()
     differentiated: bool = False
+    custom_rule: str = ""
 
     def bind(self, lhs: jax.Array, rhs: jax.Array, dtype: Any, precision: Any = None) -> jax.Array:
         """Runs the op on these operands, with a result in `dtype`."""

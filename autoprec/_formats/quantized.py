@@ -28,7 +28,7 @@ class Quantized:
         return BF16
 
     def choose(self, matmul: Matmul) -> tuple[Format, str]:
-        if matmul.differentiated:
+        if matmul.differentiated and not matmul.custom_rule:
             raise ValueError(
                 f"autocast({self.name}) is around jax.grad or jax.jvp, where FP8 cannot tell "
                 "gradients from inputs. Put autocast inside, as in "
@@ -39,6 +39,8 @@ class Quantized:
 
     def _reason_for_bf16(self, matmul: Matmul) -> str:
         recipe = self.recipe
+        if matmul.custom_rule == "backward":
+            return "FP8 cannot tell gradients from inputs in a custom_vjp's backward rule"
         if matmul.is_convolution:
             if not recipe.convolutions:
                 return "convolutions stay in bf16 unless FP8(convolutions=True)"

@@ -134,7 +134,8 @@ class Replay:
                 params["body_jaxpr"], plans[0], [*args[split:end], *state[0]], state[1]
             )
 
-        return lax.while_loop(goes_on, body, (list(args[end:]), seen))
+        start: Result = list(args[end:]), seen
+        return lax.while_loop(goes_on, body, start)
 
     def _shard_map(
         self, eqn: JaxprEqn, plans: list[Plan], args: Sequence[Any], seen: Maxima

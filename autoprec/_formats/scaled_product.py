@@ -145,7 +145,7 @@ def _scaled_dot(
     ]
     out = lax.dot_general(a, b, numbers, preferred_element_type=F32 if is_fp8 else dtype)
     out = _arrange(out, (*batch, *(n for n in a_axes + b_axes if n not in shared)), out_axes)
-    return (out * math.prod(factors)).astype(dtype) if factors else out
+    return (out.astype(F32) * math.prod(factors)).astype(dtype) if factors else out
 
 
 def _arrange(x: jax.Array, names: Axes, wanted: Axes) -> jax.Array:

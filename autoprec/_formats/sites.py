@@ -134,7 +134,7 @@ def _derived(eqn: JaxprEqn, operands: Origins, aval: Any) -> Origin | None:
     """A result takes after its largest operand, so a masked or normalised weight keeps its name."""
     if eqn.primitive is matmul_p or eqn.primitive.name.startswith(_MATMULS):
         return _ACTIVATION
-    floats = [
+    floats: list[tuple[Origin, Any]] = [
         (origin, var.aval)
         for origin, var in zip(operands, eqn.invars, strict=True)
         if origin and jnp.issubdtype(getattr(var.aval, "dtype", bool), jnp.floating)

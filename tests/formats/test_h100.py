@@ -57,7 +57,8 @@ def layer(policy, m=1000, k=520, n=264):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("fp8", "fp8"), ("fp8_rowwise", "fp8"), ("mxfp8", "other"), ("bf16", "other")]
+    ("name", "kind"),
+    [("fp8", "fp8"), ("fp8_rowwise", "fp8"), ("mxfp8", "other"), ("bf16", "other")],
 )
 def test_sizes_that_16_does_not_divide(name, kind):
     grad_fn, shapes = layer(name)
