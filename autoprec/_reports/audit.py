@@ -1,7 +1,6 @@
 """`audit`: where real data overflows or loses accuracy, and what to change."""
 
 import dataclasses
-import functools
 import math
 import numbers
 from collections.abc import Callable, Iterator
@@ -11,21 +10,13 @@ import jax
 import numpy as np
 
 from autoprec import _compat
-from autoprec._policy.dtypes import FP16
 from autoprec._policy.policy import Policy, PolicyLike, get_policy
-from autoprec._reports import fp8, matmuls, ranges, search, walk
+from autoprec._reports import fp8, matmuls, walk
+from autoprec._reports.advice import recommended_scale, with_policy
 from autoprec._reports.call import ArgNums, Call, check_arguments
 from autoprec._reports.findings import Audit
-from autoprec._reports.trials import Outcome, Trials
+from autoprec._reports.trials import Trials
 from autoprec._reports.watch import Overflow
-
-_MARGIN = 4  # Other batches have larger gradients than the audited one.
-_LARGEST_SCALE = 2.0**24
-_TIGHTENINGS = (1, 0.9, 0.7, 0.4, 0)
-_UNNAMED = (
-    "Ops outside any module can only be widened together. Put layers under jax.named_scope to get "
-    "a rule for each."
-)
 
 
 def audit(
@@ -49,7 +40,7 @@ def audit(
         tolerance: If given, the report's `policy` widens as few layers as the search can so that
             nothing overflows, and the result and gradient have at most this relative error.
         loss_scale: The scale to run the backward pass at. Without it the report describes an
-            unscaled run, and the search for a policy assumes the recommended scale.
+            unscaled run, and the search runs each policy at the scale that suits it.
         argnums: The arguments to differentiate, as in `jax.grad`; None for the forward pass alone.
 
     >>> import autoprec, jax, jax.numpy as jnp
@@ -76,9 +67,7 @@ def audit(
         report = _report(trials, audited, scale, explain_forward_only=argnums is not None)
         if tolerance is None:
             return report
-        if loss_scale is None and trials.differentiates:
-            scale = report.recommended_scale or 1
-        return _with_policy(report, trials, float(tolerance), scale)
+        return with_policy(report, trials, float(tolerance), fixed_scale=loss_scale is not None)
 
     return run
 
@@ -98,7 +87,7 @@ def _report(trials: Trials, policy: Policy, scale: float, explain_forward_only: 
     outcome = trials.run(policy, scale)
     recommended = scaled = None
     if trials.differentiates:
-        recommended = _recommended_scale(reference.largest_fp16_gradient)
+        recommended = recommended_scale(trials)
         scaled = trials.run(policy, recommended).gradient_error
     rows = {
         key: matmuls.describe(measured, scale, recommended)
@@ -118,13 +107,6 @@ def _report(trials: Trials, policy: Policy, scale: float, explain_forward_only: 
         scaled_gradient_error=scaled,
         notes=tuple(_notes(trials, explain_forward_only)),
     )
-
-
-def _recommended_scale(largest: float) -> float:
-    if not largest:
-        return 1.0
-    room = ranges.limits(FP16)[1] / (_MARGIN * largest)
-    return min(2.0 ** math.floor(math.log2(room)), _LARGEST_SCALE)
 
 
 def _float32_overflow(trials: Trials) -> Overflow | None:
@@ -150,50 +132,3 @@ def _notes(trials: Trials, explain_forward_only: bool) -> Iterator[str]:
         yield "Delayed scaling is measured without a history, as on its first step."
     if call.has_exceptions:
         yield "Autocast blocks around a small part of the function kept their own policies."
-
-
-def _with_policy(report: Audit, trials: Trials, tolerance: float, scale: float) -> Audit:
-    base = report.audited_policy
-    layers, ruled = _layers(trials, base, trials.run(base, scale))
-    candidate = functools.partial(search.with_rules, base, layers=layers, ruled=ruled)
-    try_bf16 = base.compute not in ("f32", "bf16", "bf16x3", "bf16x6")
-
-    def passes(choice: search.Choice, limit: float) -> bool:
-        return trials.run(candidate(choice), scale).meets(limit)
-
-    # Compiling is slow, so only the answer is compiled. XLA's fusions round a little differently;
-    # if that tips it over the tolerance, search again with room to spare.
-    for share in _TIGHTENINGS if trials.is_finite else ():
-        check = functools.partial(passes, limit=share * tolerance)
-        found = search.fewest_layers(layers, check, try_bf16=try_bf16)
-        choice = dict.fromkeys(layers, "f32") if found is None else found
-        if passes(choice, tolerance):
-            policy = candidate(choice)
-            error = trials.run(policy, scale, compiled=True).worst
-            if error <= tolerance:
-                notes = (*report.notes, _UNNAMED) if () in choice else report.notes
-                return dataclasses.replace(
-                    report, tolerance=tolerance, policy=policy, policy_error=error, notes=notes
-                )
-    return dataclasses.replace(report, tolerance=tolerance)
-
-
-def _layers(
-    trials: Trials, policy: Policy, outcome: Outcome
-) -> tuple[list[search.Path], set[search.Path]]:
-    """Returns the modules with narrow arithmetic, the worst first, and those under a rule."""
-    harm: dict[search.Path, float] = {}
-    ruled = set()
-    for eqn, _, place, _ in walk.walk(trials.program(policy).jaxpr.jaxpr):
-        mark = place.mark
-        if mark is None or place.backward or not walk.is_arithmetic(eqn):
-            continue
-        if mark.ran_in not in ("", "f32") or any(walk.is_narrow(var.aval) for var in eqn.invars):
-            harm[place.path] = 0
-            if mark.origin:
-                ruled.add(place.path)
-    for measured in trials.reference.matmuls.values():
-        if measured.place.path in harm:
-            harm[measured.place.path] += matmuls.harm(measured)
-    first = outcome.overflow.module if outcome.overflow else None
-    return sorted(harm, key=lambda path: ("/".join(path) != first, -harm[path])), ruled

@@ -12,6 +12,7 @@ from jax.extend.core import ClosedJaxpr
 
 from autoprec import _compat
 from autoprec._engine import context, marks
+from autoprec._frameworks import wrapping
 from autoprec._policy.dtypes import F32
 from autoprec._policy.policy import Policy
 from autoprec._reports.walk import is_float, is_matmul, walk
@@ -175,8 +176,8 @@ class Call:
     def _run(self, fn: Callable[..., Any], arrays: Sequence[Any], **hooks: Any) -> list[list[Any]]:
         given = dict(zip(self._slots, arrays, strict=True))
         leaves = [given.get(slot, leaf) for slot, leaf in enumerate(self._leaves)]
-        args, kwargs = self._tree.unflatten(leaves)
-        with context.reporting(**hooks):
+        args, kwargs = jax.tree.unflatten(self._tree, leaves)
+        with context.reporting(**hooks), wrapping.labelled():
             result = fn(*args, **kwargs)
         items = result if isinstance(result, tuple) else (result,)
         return [[x for x in jax.tree.leaves(item) if isinstance(x, _ARRAYS)] for item in items]

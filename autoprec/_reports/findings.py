@@ -39,6 +39,7 @@ class Audit(render.Shown):
         tolerance: The tolerance that was asked for, if any.
         policy: A policy that met it in a compiled run; None if none was asked for or found.
         policy_error: The larger of that run's two errors.
+        policy_scale: The loss scale of that run.
     """
 
     audited_policy: Policy
@@ -54,6 +55,7 @@ class Audit(render.Shown):
     tolerance: float | None = None
     policy: Policy | None = None
     policy_error: float | None = None
+    policy_scale: float = 1.0
 
     def plot(self) -> Any:
         """Returns a matplotlib figure of each matmul's values and gradients against its format."""
@@ -96,13 +98,15 @@ class Audit(render.Shown):
             if math.isfinite(self.scaled_gradient_error or math.inf):
                 text += f", at which the gradient's error is {self.scaled_gradient_error:.2g}"
             yield Span(text)
-        if self.policy == self.audited_policy:
-            yield Span(f"The policy is within {self.tolerance:g} as it is.", GOOD)
-        elif self.policy is not None:
-            yield Span(
-                f"Within {self.tolerance:g}, with a measured error of {self.policy_error:.2g}:"
-            )
-            yield render.Code(f"policy = {policy_source(self.policy)}")
+        if self.policy is not None:
+            run = f"with a measured error of {self.policy_error:.2g}"
+            if self.policy_scale != 1:
+                run += f" at loss scale {render.scale_text(self.policy_scale)}"
+            if self.policy == self.audited_policy:
+                yield Span(f"The policy is within {self.tolerance:g} as it is, {run}.", GOOD)
+            else:
+                yield Span(f"Within {self.tolerance:g}, {run}:")
+                yield render.Code(f"policy = {policy_source(self.policy)}")
         elif self.tolerance is not None:
             yield Span(
                 f"No policy is within {self.tolerance:g}, even with every layer in float32. Look "

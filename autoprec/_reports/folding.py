@@ -16,7 +16,7 @@ def fold(contents: Mapping[str, object]) -> dict[str, list[str]]:
         is_line = re.search(r":\d+$", path)
         if not is_line and (parts := _NUMBERED.fullmatch(path)):
             numbers[parts[1], parts[3], repr(content)].append(parts[2])
-    titles = {}
+    titles: dict[str, str] = {}
     for (before, after, _), found in numbers.items():
         ordered = enumerate(sorted(found, key=int))
         for _, pairs in itertools.groupby(ordered, lambda pair: int(pair[1]) - pair[0]):

@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn
 
 from autoprec import _compat
 from autoprec._engine.marks import Mark, last_mark
+from autoprec._frameworks.wrapping import ModulePath
 from autoprec._reports.probe import AsWritten
 
 # A line in one of these says less than the line of the user's that called it.
@@ -28,6 +29,7 @@ class Place:
 
     Attributes:
         path: The named scopes, outermost first.
+        by_attribute: Whether `path` is instead the attribute path of an NNX or Equinox module.
         source: `"file:line"` in the user's code, or "" if JAX kept none.
         backward: Whether it runs in the backward pass.
         recomputed: Whether it is a forward op that the backward pass repeats.
@@ -37,6 +39,7 @@ class Place:
     """
 
     path: tuple[str, ...] = ()
+    by_attribute: bool = False
     source: str = ""
     backward: bool = False
     recomputed: bool = False
@@ -54,22 +57,25 @@ class Place:
         stack = eqn.source_info.name_stack.stack
         scopes = [entry.name for entry in stack if _compat.is_scope(entry)]
         transforms = [entry.name for entry in stack if not _compat.is_scope(entry)]
+        labels = [name for name in transforms if isinstance(name, ModulePath)]
         recomputed = self.recomputed or _RECOMPUTED in scopes
-        backward = self.backward or recomputed or "transpose" in transforms
-        as_written = self.as_written or any(isinstance(scope, AsWritten) for scope in scopes)
-        path = tuple(name for scope in filter(_names_a_module, scopes) for name in scope.split("/"))
-        half = len(path) // 2
-        # JAX repeats the scopes around a checkpoint when it transposes one.
-        if (
-            backward
-            and eqn.primitive.name in (_compat.CHECKPOINT, "add_any")
-            and path[:half] == path[half:]
-        ):
-            path = path[:half]
-        source = _user_line(eqn.source_info.traceback) or self.source
-        mark = last_mark(stack) or self.mark
+        transposed = any(name == "transpose" and type(name) is str for name in transforms)
+        backward = self.backward or recomputed or transposed
+        if labels:
+            path = tuple(labels[-1].replace("<unknown>", "*").split("/"))
+        elif self.by_attribute:  # A rule reads attributes or scopes, never a mix of them.
+            path = self.path
+        else:
+            path = self.path + _scope_path(eqn, scopes, backward)
         return Place(
-            self.path + path, source, backward, recomputed, as_written, mark, self.iteration
+            path=path,
+            by_attribute=self.by_attribute or bool(labels),
+            source=_user_line(eqn.source_info.traceback) or self.source,
+            backward=backward,
+            recomputed=recomputed,
+            as_written=self.as_written or any(isinstance(scope, AsWritten) for scope in scopes),
+            mark=last_mark(stack) or self.mark,
+            iteration=self.iteration,
         )
 
     def at(self, index: int) -> Place:
@@ -80,6 +86,14 @@ class Place:
 def label(module: str, source: str, iteration: tuple[int, ...] = ()) -> str:
     """Returns a short name for a place: its module, or else its file and line."""
     return (module or os.path.basename(source) or "?") + "".join(f"[{i}]" for i in iteration)
+
+
+def _scope_path(eqn: JaxprEqn, scopes: list[str], backward: bool) -> tuple[str, ...]:
+    path = tuple(name for scope in filter(_names_a_module, scopes) for name in scope.split("/"))
+    first, second = path[: len(path) // 2], path[len(path) // 2 :]
+    # JAX repeats the scopes around a checkpoint when it transposes one.
+    repeats = backward and eqn.primitive.name in (_compat.CHECKPOINT, "add_any")
+    return first if repeats and first == second else path
 
 
 def _names_a_module(scope: str) -> bool:

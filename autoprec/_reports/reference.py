@@ -53,14 +53,14 @@ class Reference(Watcher):
     Attributes:
         matmuls: The measurements, in the order of the forward pass.
         backward_order: Those with gradients, in the order that the backward pass reached them.
-        largest_fp16_gradient: The largest magnitude that the backward pass would hold in fp16.
+        fp16_gradients: By module, the largest magnitude that the backward pass holds in fp16.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.matmuls: dict[Any, Measured] = {}
         self.backward_order: dict[Any, Measured] = {}
-        self.largest_fp16_gradient = 0.0
+        self.fp16_gradients: dict[tuple[str, ...], float] = defaultdict(float)
 
     def apply(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
         if eqn.primitive is probe_p:
@@ -75,7 +75,7 @@ class Reference(Watcher):
         if place.backward and not place.recomputed and _computes(eqn):
             for var, result in zip(eqn.outvars, results, strict=True):
                 if getattr(var.aval, "dtype", None) == FP16:
-                    self._note_fp16_gradient(result)
+                    self._note_fp16_gradient(place, result)
         return results
 
     def _measure(
@@ -101,13 +101,12 @@ class Reference(Watcher):
         if role == "result" and (cast := fp8.scaling(measured.site.format, "gradients")):
             measured.flushed.add(fp8.flushed(_compat.to_numpy(gradient), cast))
         if measured.site.format.operand_dtype == FP16:
-            largest = measured.gradients[role].largest
-            self.largest_fp16_gradient = max(self.largest_fp16_gradient, largest)
+            self._note_fp16_gradient(measured.place, gradient)
 
-    def _note_fp16_gradient(self, gradient: Any) -> None:
+    def _note_fp16_gradient(self, place: Place, gradient: Any) -> None:
         values = np.abs(_compat.to_numpy(gradient))
         largest = float(values.max(initial=0, where=np.isfinite(values)))
-        self.largest_fp16_gradient = max(self.largest_fp16_gradient, largest)
+        self.fp16_gradients[place.path] = max(self.fp16_gradients[place.path], largest)
 
 
 def squared_norm(array: Any) -> float:

@@ -90,7 +90,7 @@ def with_rules(
         untouched = target is None and all(path in ruled for path in below)
         if overruled or (target != current and not untouched):
             if prefix:
-                added["/".join(glob.escape(part) for part in prefix)] = target
+                added[_as_rule(prefix)] = target
             else:
                 compute = target
             current = target
@@ -102,3 +102,8 @@ def with_rules(
     if compute == "f32":
         policy = dataclasses.replace(policy, activation_dtype=F32)
     return dataclasses.replace(policy, compute=compute or policy.compute)
+
+
+def _as_rule(path: Path) -> str:
+    """A bare `*` stands for a module whose name could not be found."""
+    return "/".join(part if part == "*" else glob.escape(part) for part in path)

@@ -1,8 +1,11 @@
+import equinox as eqx
+import flax.linen as nn
 import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import autoprec
 from tests.reports import models
@@ -45,7 +48,7 @@ def test_names_a_planted_overflow_and_its_policy_removes_it(model, module, itera
     assert [key for key, _ in report.policy.modules] == [module]
     assert pasted(report) == report.policy
     assert not np.isfinite(gradient(model, "fp16", args)).all()
-    mended = gradient(model, report.policy, args, report.recommended_scale)
+    mended = gradient(model, report.policy, args, report.policy_scale)
     assert relative_error(mended, gradient(model, None, args)) <= 2e-3
 
 
@@ -234,6 +237,52 @@ def test_a_policy_with_class_rules_and_a_recipe_can_be_pasted():
     report = autoprec.audit(model.apply, policy, tolerance=1e-5)(params, X)
     assert pasted(report) == report.policy
     assert dict(report.policy.modules) == {hk.Linear: "bf16", "head": "f32"}
+
+
+def haiku_pair():
+    def forward(x):
+        return hk.Linear(8, name="second")(1e6 * hk.Linear(8, name="first")(x))
+
+    params = {name: {"w": W, "b": X[0]} for name in ("first", "second")}
+    return lambda params, x: hk.transform(forward).apply(params, None, x), params, "second"
+
+
+def linen_pair():
+    class Pair(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.Dense(8)(x)
+            return nn.Dense(8)(1e6 * x)
+
+    params = {f"Dense_{i}": {"kernel": W, "bias": X[0]} for i in range(2)}
+    return Pair().apply, {"params": params}, "Pair/Dense_1"
+
+
+def nnx_pair():
+    def linear():
+        return nnx.Linear(8, 8, kernel_init=lambda *_: jnp.asarray(W), rngs=nnx.Rngs(0))
+
+    return (
+        lambda model, x: model(x),
+        nnx.Sequential(linear(), lambda x: 1e6 * x, linear()),
+        "layers/2",
+    )
+
+
+def equinox_pair():
+    model = eqx.nn.MLP(8, 8, 8, 1, activation=lambda x: 1e6 * x, key=jax.random.key(0))
+    return lambda model, x: jax.vmap(model)(x), model, "layers/1"
+
+
+@pytest.mark.parametrize("build", [haiku_pair, linen_pair, nnx_pair, equinox_pair])
+def test_names_a_module_of_each_library_as_its_rules_do(build):
+    apply, params, module = build()
+    report = autoprec.audit(apply, "fp16", tolerance=0.02)(params, X)
+    assert (report.overflow.module, report.policy.modules) == (module, ((module, "bf16"),))
+    assert not np.isfinite(autoprec.autocast("fp16")(apply)(params, X)).all()
+    assert (
+        relative_error(autoprec.autocast(report.policy)(apply)(params, X), apply(params, X)) < 0.02
+    )
 
 
 def test_the_plot_has_a_row_for_each_iteration_and_spans_the_data():

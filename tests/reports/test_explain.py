@@ -40,13 +40,15 @@ def residual_bytes(loss, params, *args):
 def test_totals_agree_with_an_independent_count(name):
     model = MODELS[name]()
     shapes = model.shapes()
-    # Where the head is a named module, widening it makes the share worth checking.
-    rules = {"head": "f32"} if name in ("haiku_transformer", "haiku_lstm") else {}
+    head = "logits" if name == "haiku_resnet18" else "head"  # Wide, so that the share is not 1.
+    rules = {head: "f32"}
     loss = autoprec.autocast(autoprec.get_policy("bf16", modules=rules))(model.loss)
     report = autoprec.explain(jax.grad(loss))(shapes)
     assert_totals_agree(report, jaxprs.trace(jax.grad(loss), shapes))
-    assert {op.module for op in report.wide_matmuls} == set(rules)
-    assert report.saved_bytes == pytest.approx(residual_bytes(loss, shapes), rel=0.01)
+    assert {op.module.split("/")[-1] for op in report.wide_matmuls} == {head}
+    # A pullback may also hold a norm's mean that no live op reads, which explain leaves out.
+    held = residual_bytes(loss, shapes)
+    assert 0.99 * held <= report.saved_bytes <= held
     assert not report.hazards
 
 
