@@ -10,14 +10,13 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from autoprec import _compat
 from autoprec._engine import misses
 from autoprec._engine.region import CURRENT, Region, Report, Site
 from autoprec._engine.trace import AutocastTrace, entered
+from autoprec._engine.trees import cast_tree
 from autoprec._policy.policy import Compute, Policy, PolicyLike, get_policy
 
 P = ParamSpec("P")
@@ -92,7 +91,7 @@ class autocast:
         def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
             with _block(self._policy, decorated=True) as policy:
                 result = fn(*args, **kwargs)
-                return result if policy is None else cast_floats(result, policy.output_dtype)
+                return result if policy is None else cast_tree(result, policy.output_dtype)
 
         return wrapped
 
@@ -108,16 +107,6 @@ def current_policy() -> Policy | None:
     return _here().region.policy
 
 
-def cast_floats(tree: T, dtype: np.dtype | None) -> T:
-    """Returns `tree` with its floating-point arrays in `dtype`, or unchanged if that is None."""
-
-    def cast(leaf: Any) -> Any:
-        is_array = isinstance(leaf, (jax.Array, np.ndarray, np.generic))
-        return leaf.astype(dtype) if is_array and jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
-
-    return tree if dtype is None else jax.tree.map(cast, tree)
-
-
 def add_hook(hook: Hook) -> None:
     """Enters `hook(policy, decorated)` inside every enabled block, to install interceptors."""
     _hooks.append(hook)
@@ -125,7 +114,7 @@ def add_hook(hook: Hook) -> None:
 
 @contextlib.contextmanager
 def module_region(
-    path: Sequence[str], cls: type | None = None, default: Compute | None = None
+    path: Sequence[str], cls: type | None = None, default: Compute | Policy | None = None
 ) -> Iterator[Compute | Policy | None]:
     """Runs one module call under the rule that matches it, and yields that rule or None.
 

@@ -44,6 +44,7 @@ def matmul_format(
         activations=(lhs.activation, rhs.activation),
         path=site.path,
         differentiated=site.differentiated,
+        custom_rule=site.custom_rule,
     )
     rule, reason = _matmul_rule(matmul, (lhs.dtype, rhs.dtype), entry)
     if rule == safety.KEEP:

@@ -222,6 +222,7 @@ class Interpreter:
                 site.path if site.policy.modules else (),
                 site.differentiated,
                 site.checkpointed or primitive.name == _compat.CHECKPOINT,
+                custom_rule=site.custom_rule,
             )
             params = programs.rewrite_params(
                 params, inner, lambda jaxpr, args: self._rewrite(jaxpr, args, inner)
@@ -271,10 +272,13 @@ class Interpreter:
         declared: list[Any] = []
         boundary = ([value.aval for value in operands], declared) if widen else None
         inner = dataclasses.replace(site, checkpointed=site.checkpointed or chained)
-        functions = tuple(
-            _compat.decorate(function, lambda fn: self._reenter(fn, inner, boundary))
-            for function in params["subfuns"]
-        )
+
+        def cast_inside(function: Any, rule: str) -> Any:
+            where = dataclasses.replace(inner, custom_rule=rule)
+            return _compat.decorate(function, lambda fn: self._reenter(fn, where, boundary))
+
+        rules = (site.custom_rule, site.custom_rule or "forward", "backward")
+        functions = tuple(map(cast_inside, params["subfuns"], rules))
         params = {**params, "subfuns": functions}
         dtype = F32 if widen else None
         return self._run(primitive, params, operands, site, mark, kind, dtype, declared)

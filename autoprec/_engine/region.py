@@ -76,6 +76,7 @@ class Site:
         differentiated: Whether autodiff inside the block produced it.
         checkpointed: Whether something around it already decides what the backward pass saves.
         handled: The mark of an inner block that has decided the op.
+        custom_rule: The kind of custom derivative rule around it; see `Matmul`.
     """
 
     region: Region
@@ -83,6 +84,7 @@ class Site:
     differentiated: bool = False
     checkpointed: bool = False
     handled: Mark | None = None
+    custom_rule: str = ""
 
     @property
     def policy(self) -> Policy:
@@ -109,4 +111,4 @@ class Site:
                     region, _ = region.match(path)
             elif entry.name in ("jvp", "transpose"):
                 differentiated = True
-        return Site(region, path, differentiated, self.checkpointed, handled)
+        return Site(region, path, differentiated, self.checkpointed, handled, self.custom_rule)

@@ -9,10 +9,9 @@ from types import FrameType
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from autoprec._engine.context import current_policy, module_region
+from autoprec._engine.trees import cast_tree
 from autoprec._policy.matching import glob_matches, matching_rules
 from autoprec._policy.policy import Policy
 
@@ -70,7 +69,7 @@ def run(call: Call, method: Callable[[], Any], *, default: str | None = None) ->
             out = method()
         if isinstance(rule, Policy) and rule.output_dtype is not None and not calls_itself:
             dtype = rule.output_dtype
-        return out if dtype is None else cast(out, dtype, is_float)
+        return cast_tree(out, dtype)
 
 
 @contextlib.contextmanager
@@ -100,22 +99,6 @@ def frames() -> Iterator[FrameType]:
 def globs(policy: Policy) -> list[str]:
     """Returns the policy's path rules."""
     return [key for key, _ in policy.modules if isinstance(key, str)]
-
-
-def is_float(value: Any) -> bool:
-    """Returns whether `value` is an array of floating-point numbers."""
-    return isinstance(value, (jax.Array, np.ndarray)) and jnp.issubdtype(value.dtype, jnp.floating)
-
-
-def cast(tree: Any, dtype: np.dtype, where: Callable[[Any], bool]) -> Any:
-    """Returns `tree` with the leaves that `where` picks in `dtype`; itself if there are none."""
-
-    def needs_cast(leaf: Any) -> bool:
-        return where(leaf) and leaf.dtype != dtype
-
-    if not any(map(needs_cast, jax.tree.leaves(tree))):
-        return tree
-    return jax.tree.map(lambda leaf: leaf.astype(dtype) if needs_cast(leaf) else leaf, tree)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from autoprec._engine.context import autocast, current_policy
+from autoprec._engine.trees import cast_tree
 from autoprec._frameworks import calls
 from autoprec._frameworks import haiku_float32 as float32
 from autoprec._frameworks import haiku_internals as internals
@@ -106,7 +107,7 @@ def _create_param(
     storage = _param_dtype(context) if dtype in NAMES else None
     with autocast(enabled=False):
         value = create(shape, dtype, init)
-        return value if storage is None else calls.cast(value, storage, calls.is_float)
+        return cast_tree(value, storage)
 
 
 def _get_param(get: Callable[[Any], Any], value: Any, context: Any) -> Any:
@@ -114,7 +115,7 @@ def _get_param(get: Callable[[Any], Any], value: Any, context: Any) -> Any:
     asked = _dtype_asked_for(context)
     stored_apart = asked in NAMES and _param_dtype(context) is not None
     if stored_apart:
-        value = calls.cast(value, F32 if call else asked, calls.is_float)
+        value = cast_tree(value, F32 if call else asked)
     seen = get(value)
     if call is None:
         return seen

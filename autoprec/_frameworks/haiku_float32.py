@@ -14,8 +14,8 @@ import haiku as hk
 import numpy as np
 
 from autoprec._engine import misses
+from autoprec._engine.trees import cast_tree, is_float
 from autoprec._frameworks import haiku_internals as internals
-from autoprec._frameworks.calls import cast, is_float
 from autoprec._policy.dtypes import BF16, F32, FP16
 
 # hk.InstanceNorm is a LayerNorm. hk.EMAParamsTree and hk.SNParamsTree call modules listed here.
@@ -78,7 +78,7 @@ def run(module: hk.Module, method: Callable[..., Any], args: Any, kwargs: Any) -
     finally:
         _state.innermost = outer
     if call.operand_dtypes in ({BF16}, {FP16}):
-        return cast(out, call.operand_dtypes.pop(), is_float)
+        return cast_tree(out, call.operand_dtypes.pop())
     return out
 
 
@@ -89,7 +89,7 @@ def is_narrow(value: Any) -> bool:
 
 def widen(tree: Any) -> Any:
     """Returns `tree` with its 16-bit arrays in float32."""
-    return cast(tree, F32, is_narrow)
+    return cast_tree(tree, F32, is_narrow)
 
 
 def widen_statistics(state: Mapping[str, Any]) -> dict[str, Any]:

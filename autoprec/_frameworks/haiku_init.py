@@ -19,8 +19,7 @@ def in_float32() -> contextlib.AbstractContextManager[Any]:
     policy = current_policy()
     if policy is None or _types_only(policy) == policy:
         return contextlib.nullcontext()
-    rule: Any = _types_only(policy)
-    return module_region((), default=rule)
+    return module_region((), default=_types_only(policy))
 
 
 @functools.lru_cache(maxsize=256)
