@@ -76,6 +76,14 @@ def exchange(triple: tuple[Any, Any, Any], side: int) -> tuple[Any, Any, Any]:
     return (out, rhs, lhs) if side == 0 else (lhs, out, rhs)
 
 
+def sharded_like(aval: Any, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Leaves the shardings inside `fn` to the compiler, and gives its results that of `aval`."""
+    explicit = aval.sharding.mesh.explicit_axes
+    if not explicit:
+        return fn
+    return jax.sharding.auto_axes(fn, axes=explicit, out_sharding=aval.sharding)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Written:
     primitive: Primitive

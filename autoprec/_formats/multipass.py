@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from autoprec._formats.bilinear import Bilinear
+from autoprec._formats.bilinear import Bilinear, sharded_like
 from autoprec._formats.matmul import Format, Matmul
 from autoprec._formats.primitive import product
 from autoprec._policy.dtypes import BF16, F32
@@ -21,9 +21,11 @@ _ALGORITHMS = {
     6: lax.DotAlgorithmPreset.BF16_BF16_F32_X6,
 }
 _TPU_PRECISIONS = {3: lax.Precision.HIGH, 6: lax.Precision.HIGHEST}
-# Which parts of the two operands each pass multiplies, besides the two leading parts.
-# Small terms come first, so that adding them up loses least.
-_CORRECTIONS = {3: ((0, 1), (1, 0)), 6: ((1, 1), (0, 2), (2, 0), (0, 1), (1, 0))}
+# Which parts of the two operands each pass multiplies. Small terms come first, so that their sum
+# loses least. Only the last pass sees infinities: in the others they would meet zeros and give NaN.
+_H, _M, _L, _H_OR_INF = range(4)
+_THREE = ((_H, _M), (_M, _H), (_H_OR_INF, _H_OR_INF))
+_PASSES = {3: _THREE, 6: ((_M, _M), (_H, _L), (_L, _H), *_THREE)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,13 +69,9 @@ class Passes:
         def one_pass(a: jax.Array, b: jax.Array) -> jax.Array:
             return self.op.apply((a, b, *extra), F32, (lax.Precision.DEFAULT,) * 2)
 
-        left, right = _split(lhs), _split(rhs)
-        terms = [one_pass(left[i], right[j]) for i, j in _CORRECTIONS[self.passes]]
-        # Only the leading pass sees infinities. In the others they would meet zeros and give NaN.
-        leading = one_pass(
-            jnp.where(jnp.isfinite(lhs), left[0], lhs), jnp.where(jnp.isfinite(rhs), right[0], rhs)
-        )
-        return jnp.where(jnp.isfinite(leading), sum(terms[1:], terms[0]) + leading, leading)
+        left, right = (sharded_like(jax.typeof(x), _split)(x) for x in (lhs, rhs))
+        terms = [one_pass(left[i], right[j]) for i, j in _PASSES[self.passes]]
+        return sum(terms[1:], terms[0])
 
     def tangent(self) -> Passes:
         return self
@@ -89,11 +87,11 @@ class Passes:
 
 
 def _split(x: jax.Array) -> list[jax.Array]:
-    """Returns three arrays of bf16 values whose sum is `x`, or 0 where `x` is not finite."""
+    """Returns the three bf16 parts of `x`'s finite values, then the first with inf and NaN."""
     largest = float(jnp.finfo(BF16).max)
     rest, parts = jnp.where(jnp.isfinite(x), x, 0), []
     for _ in range(3):
         # XLA may drop a round trip through bf16, but not this.
         parts.append(lax.reduce_precision(jnp.clip(rest, -largest, largest), 8, 7))
         rest = rest - parts[-1]
-    return parts
+    return [*parts, jnp.where(jnp.isfinite(x), parts[0], x)]

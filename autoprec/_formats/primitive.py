@@ -61,6 +61,12 @@ def _lower(platform: str, ctx: Any, *operands: Any, rule: Rule, jaxpr: Any) -> A
     return evaluate(ctx, *operands)
 
 
+def _expand(*operands: jax.Array, rule: Rule, jaxpr: Any) -> jax.Array:
+    """JAX 0.12 expands ops with unreduced shardings before it lowers them for a platform."""
+    platform = {"gpu": "cuda", "tpu": "tpu"}.get(jax.default_backend(), "other")
+    return rule.evaluate(operands, platform)
+
+
 def _jvp(operands: Any, tangents: Any, *, rule: Rule, jaxpr: Any) -> tuple[jax.Array, Any]:
     out = matmul_p.bind(*operands, rule=rule, jaxpr=jaxpr)
     terms = [
@@ -77,6 +83,8 @@ def _transpose(cotangent: Any, *operands: Any, rule: Rule, jaxpr: Any) -> list[A
         return results
     side = 0 if ad.is_undefined_primal(operands[0]) else 1
     aval = operands[side].aval
+    if aval.sharding.spec.unreduced or aval.mat.unreduced:
+        aval = aval.to_ct_aval()  # This was the cotangent's type. The operand's is its mirror.
     known = [*operands[:side], cotangent.astype(aval.dtype), *operands[side + 1 :]]
     # A user's custom_jvp rule can pass a tangent as the weight, which labels a delayed matmul.
     known[2:] = [known[side] if ad.is_undefined_primal(x) else x for x in known[2:]]
@@ -106,6 +114,7 @@ def _save_or_recompute(
     return eqn, None, [False], [False], []
 
 
+matmul_p.to_lojax = _expand  # type: ignore[method-assign,assignment,unused-ignore]
 matmul_p.def_impl(_run)
 matmul_p.def_abstract_eval(lambda *avals, rule, jaxpr: jaxpr.out_avals[0])
 ad.primitive_jvps[matmul_p] = _jvp

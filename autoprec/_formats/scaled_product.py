@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from autoprec._formats.bilinear import Axes, Bilinear, exchange
+from autoprec._formats.bilinear import Axes, Bilinear, exchange, sharded_like
 from autoprec._formats.scaling import quantize
 from autoprec._policy.dtypes import BF16, F32
 from autoprec._policy.fp8 import FP8, Scaled, histories
@@ -82,14 +82,19 @@ class ScaledProduct:
                 values, factor = scaled(side, x, past)
                 return values if factor is None else (values.astype(F32) * factor).astype(BF16)
 
-            return _sharded_like(jax.typeof(operands[side]), restore)(operands[side], past)
+            return sharded_like(jax.typeof(operands[side]), restore)(operands[side], past)
 
-        if not self.op.is_dot:
-            return self.op.apply((rounded(0), rounded(1), *operands[2:]), self.dtype, None)
-        if any(jax.typeof(x).sharding.mesh.explicit_axes for x in operands):
-            plain = jax.make_jaxpr(lambda *xs: self.op.apply(xs, self.dtype, None))(*operands)
-            return _sharded_like(plain.out_avals[0], dot)(*operands[:2], past)
-        return dot(operands[0], operands[1], past)
+        def plain(*operands: jax.Array) -> jax.Array:
+            return self.op.apply(operands, self.dtype, None)
+
+        if self.op.is_dot:
+            if not any(jax.typeof(x).sharding.mesh.explicit_axes for x in operands):
+                return dot(operands[0], operands[1], past)
+            (aval,) = jax.make_jaxpr(plain)(*operands).out_avals
+            # Only the op as written can leave its result as a partial sum on each device.
+            if not aval.sharding.spec.unreduced:
+                return sharded_like(aval, dot)(operands[0], operands[1], past)
+        return plain(rounded(0), rounded(1), *operands[2:])
 
     def _cast(self, side: int) -> Scaled | None:
         cast = getattr(self.recipe, self.roles[side])
@@ -154,11 +159,3 @@ def _arrange(x: jax.Array, names: Axes, wanted: Axes) -> jax.Array:
     x = lax.squeeze(x, [i for i, name in enumerate(names) if name not in wanted])
     x = x.transpose([kept.index(name) for name in wanted if name in kept])
     return jnp.expand_dims(x, [i for i, name in enumerate(wanted) if name not in kept])
-
-
-def _sharded_like(aval: Any, fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """Leaves the shardings inside `fn` to the compiler, and gives its result that of `aval`."""
-    explicit = aval.sharding.mesh.explicit_axes
-    if not explicit:
-        return fn
-    return jax.sharding.auto_axes(fn, axes=explicit, out_sharding=aval.sharding)

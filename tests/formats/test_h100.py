@@ -69,8 +69,13 @@ def test_delayed_scaling_gets_fp8_kernels():
     delayed = autoprec.Scaled("e4m3", history=4)
     grad_fn, shapes = layer(autoprec.FP8(inputs=delayed, weights=delayed))
     grad_fn = autoprec.delayed_scaling(grad_fn)
-    cost = h100.compile_cost(grad_fn, grad_fn.init(*shapes), *shapes)
-    assert set(matmul_flops(cost.hlo)) == {"fp8"}
+    # The benchmark's count of traffic refuses a program with branches.
+    sharding = jax.sharding.NamedSharding(jax.sharding.Mesh([h100.device()], "x"), jax.P())
+    args = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        (grad_fn.init(*shapes), *shapes),
+    )
+    assert set(matmul_flops(jax.jit(grad_fn).lower(*args).compile().as_text())) == {"fp8"}
 
 
 @pytest.mark.parametrize("passes", [3, 6])

@@ -87,6 +87,17 @@ def test_explicit_shardings(name):
     assert [g.sharding.spec for g in actual] == [g.sharding.spec for g in expected]
 
 
+@pytest.mark.parametrize("name", ["bf16x3", "fp8"])
+def test_a_weight_gradient_can_stay_unreduced(name):
+    policy, low, high = FORMATS[name]
+    with jax.set_mesh(mesh(AxisType.Explicit)):
+        x, w = jax.device_put(X, P("data")), jax.device_put(W, P(reduced={"data"}))
+        _, partial_sums = jax.jit(gradient(autoprec.autocast(policy)(jnp.matmul)))(x, w)
+        assert partial_sums.sharding.spec.unreduced == {"data"}
+        total = jax.jit(lambda x: jax.reshard(x, P()))(partial_sums)
+    assert low < error(total, 2 * X.T @ X @ W) < high
+
+
 def test_one_scale_spans_a_sharded_tensor():
     run = jax.jit(autoprec.autocast(any_size())(jnp.matmul))
     sharded = jax.device_put(X, NamedSharding(mesh(AxisType.Auto), P("data")))
