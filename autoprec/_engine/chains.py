@@ -10,8 +10,10 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from jax import lax
 from jax.extend.core import Primitive
 
+from autoprec._engine.callees import Callee
 from autoprec._engine.marks import Mark
 from autoprec._engine.values import CASTABLE, Value, size_of
 from autoprec._policy import safety
@@ -34,6 +36,7 @@ class Op:
         kind: Its kind on the safety list.
         mark: The decision made for it.
         source_info: Its traceback and name stack.
+        callee: What it runs, if it is a call.
     """
 
     primitive: Primitive
@@ -43,6 +46,7 @@ class Op:
     kind: str
     mark: Mark
     source_info: Any
+    callee: Callee | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -101,9 +105,37 @@ def is_residual_sum(operands: Sequence[Value]) -> bool:
     return (
         size > 1
         and all(value.activation and size_of(value.aval) == size for value in operands)
-        and not all(value.step and value.step.saves for value in operands)
+        and not all(value.step and value.step.saves and not value.consumed for value in operands)
         and sum(source.activation for source in _full_size(_sources(operands), size)) > 1
     )
+
+
+def join_skip(operands: Sequence[Value]) -> Sequence[Value]:
+    """Returns the addends of a sum, each from the copy of its chain that a matmul has read.
+
+    Otherwise a block's input would be differentiated twice, once for the block and once for the
+    skip connection around it. A sum saves nothing, so starting it from float32 costs no memory.
+    """
+    if any(value.shared for value in operands) and is_residual_sum(operands):
+        return [value.shared or value for value in operands]
+    return operands
+
+
+def pooled_before_relu(primitive: Primitive, params: dict[str, Any], value: Value) -> Value | None:
+    """Returns `x` if this op max-pools `value`, which is `relu(x)`, and the two can swap.
+
+    Swapped, they give the same values and gradients, and the ReLU runs on the smaller array.
+    """
+    op = value.step.op if value.step and primitive is lax.reduce_window_max_p else None
+    if op is None or op.callee is None or not op.callee.is_relu:
+        return None
+    # A window that holds only padding gives -inf, which a ReLU after it would change.
+    filled = all(
+        max(padding) < size
+        for padding, size in zip(params["padding"], params["window_dimensions"], strict=True)
+    )
+    dense = {*params["base_dilation"], *params["window_dilation"]} == {1}
+    return op.operands[0] if filled and dense else None
 
 
 def _sources(values: Iterable[Value]) -> frozenset[Value]:

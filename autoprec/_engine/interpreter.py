@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,9 +13,9 @@ import numpy as np
 from jax.extend.core import Literal, Primitive
 
 from autoprec import _compat
-from autoprec._engine import chains, decisions, marks, programs, recompute
+from autoprec._engine import callees, chains, decisions, marks, programs, recompute
 from autoprec._engine.region import Site
-from autoprec._engine.values import CASTABLE, NARROW, Value
+from autoprec._engine.values import CASTABLE, NARROW, Deferred, Value
 from autoprec._policy import safety
 from autoprec._policy.dtypes import F32
 
@@ -30,8 +31,9 @@ class Interpreter:
         staging: Whether that trace builds a program, so that dead code costs nothing.
     """
 
-    def __init__(self, staging: bool, reenter: Reenter) -> None:
+    def __init__(self, staging: bool, reenter: Reenter, *, deferring: bool = False) -> None:
         self.staging = staging
+        self._deferring = deferring
         self._reenter = reenter
 
     def apply(
@@ -55,11 +57,16 @@ class Interpreter:
         elif entry.kind == safety.CAST:
             if operands[0].dtype in CASTABLE and params["new_dtype"] in CASTABLE:
                 return self._cast(primitive, params, operands[0], site, mark)
+        elif operands and (x := chains.pooled_before_relu(primitive, params, operands[0])):
+            pooled = self._run(primitive, params, [x], site, mark, entry.kind)
+            return self.run_jaxpr(_relu(pooled[0].aval), pooled, site)
         elif self._is_narrow_sum(operands, entry, site):
             dtype = site.policy.activation_dtype
             operands = [self.settle(value, site, dtype, narrow=True) for value in operands]
             return self._run(primitive, params, operands, site, mark, safety.OTHER, dtype)
         else:
+            if entry.kind == safety.SUM and site.policy.activation_dtype == F32:
+                operands = chains.join_skip(operands)
             dtype = decisions.op_dtype(params, operands, entry, site)
         return self._run(primitive, params, operands, site, mark, entry.kind, dtype)
 
@@ -130,6 +137,7 @@ class Interpreter:
         kind: str,
         dtype: np.dtype | None = None,
         declared: Sequence[Any] | None = None,
+        callee: callees.Callee | None = None,
     ) -> list[Value]:
         """Binds an op with its floats in `dtype`, or as written, and records how."""
         chained = kind in safety.CHEAP_KINDS or kind == safety.CALL
@@ -143,23 +151,34 @@ class Interpreter:
         inputs = operands
         if not chained:
             inputs = [self.settle(v, site, d) for v, d in zip(operands, dtypes, strict=True)]
-        with jax.named_scope(mark):
-            arrays = [
-                value.read(dtype) if dtype is not None and value.dtype in CASTABLE
-                else value.visible()
-                for value in inputs
-            ]  # fmt: skip
-            out = primitive.bind(*arrays, **params)
-        out = out if primitive.multiple_results else [out]
-        results = [Value(data, declared[i] if declared else None) for i, data in enumerate(out)]
+        recorded = chained and self.tracks(site) and any(v.dtype in CASTABLE for v in operands)
+
+        def bind() -> Any:
+            with jax.named_scope(mark):
+                arrays = [
+                    value.read(dtype) if dtype is not None and value.dtype in CASTABLE
+                    else value.visible()
+                    for value in inputs
+                ]  # fmt: skip
+                return primitive.bind(*arrays, **params)
+
+        results: list[Value]
+        if self._deferring and recorded and not primitive.multiple_results:
+            [aval] = declared or _compat.result_avals(primitive, params, [v.aval for v in inputs])
+            results = [Deferred(bind, aval) if aval.dtype == F32 else Value(bind(), aval)]
+        else:
+            out = bind() if primitive.multiple_results else [bind()]
+            results = [Value(data, declared[i] if declared else None) for i, data in enumerate(out)]
         decisions.inherit(results, operands, kind)
-        if chained and self.tracks(site) and any(value.dtype in CASTABLE for value in operands):
+        if recorded:
             info = _compat.source_info(traceback=site.region.report is not None)
-            chains.extend(chains.Op(primitive, params, operands, dtypes, kind, mark, info), results)
+            op = chains.Op(primitive, params, operands, dtypes, kind, mark, info, callee)
+            chains.extend(op, results)
             for result in results:
                 if chains.should_end(result):
+                    self._deferring = False  # What follows must start from the settled copy.
                     result.data = self.settle(result, site, result.stored_dtype).data
-                    result.step, result.settled = None, {}
+                    result.step, result.shared, result.settled = None, None, {}
         return results
 
     def _cast(
@@ -189,6 +208,7 @@ class Interpreter:
             return self._run(primitive, params, operands, site, mark, safety.MATMUL)
         dtype = format.operand_dtype
         lhs, rhs = (self.settle(v, site, dtype, narrow=dtype in NARROW) for v in operands[:2])
+        operands[0].consumed = operands[1].consumed = True
         report = site.region.report
         run = functools.partial(report.matmul, format) if report and report.matmul else format.run
         with jax.named_scope(mark):
@@ -215,6 +235,8 @@ class Interpreter:
             return self._call_functions(primitive, params, operands, site, mark, jaxpr)
         if not site.handled and not self._leaves_alone(primitive, params, site):
             if self._inlines(primitive, params):
+                if self._can_defer(params["jaxpr"], operands, site):
+                    return self._record_and_call(primitive, params, operands, site, mark)
                 return self.run_jaxpr(params["jaxpr"], operands, site)
             # The path only splits the cache, unless a rule reads it.
             inner = Site(
@@ -245,6 +267,41 @@ class Interpreter:
         library = _compat.is_library(params["jaxpr"])
         return (summary.flat and library) or (summary.cheap and self.staging)
 
+    def _can_defer(self, jaxpr: Any, operands: Sequence[Value], site: Site) -> bool:
+        """Returns whether inlining a jit would only record its ops, and change none of them."""
+        summary, policy = programs.summarise(jaxpr), site.policy
+        return (
+            summary.plain
+            and summary.cheap
+            and self._recomputes(site)
+            and not self._deferring
+            and policy.activation_dtype == F32
+            and not policy.ops
+            and site.region.report is None
+            and _compat.is_library(jaxpr)
+            and not any(value.shared for value in operands)
+            and len(_compat.split_closed(jaxpr)[0].eqns) > 1
+        )
+
+    def _record_and_call(
+        self,
+        primitive: Primitive,
+        params: dict[str, Any],
+        operands: Sequence[Value],
+        site: Site,
+        mark: marks.Mark,
+    ) -> list[Value]:
+        """Records a jit's ops for their chain, but emits the jit, whose derivative JAX caches."""
+        recorder = Interpreter(self.staging, self._reenter, deferring=True)
+        results = recorder.run_jaxpr(params["jaxpr"], operands, site)
+        pending = [isinstance(value, Deferred) and value.pending for value in results]
+        if any(pending):
+            with jax.named_scope(mark):
+                arrays = primitive.bind(*(value.visible() for value in operands), **params)
+            for value, array in itertools.compress(zip(results, arrays, strict=True), pending):
+                value.data = array
+        return results
+
     def _rewrite(self, jaxpr: Any, args: Sequence[Any], site: Site) -> list[Any]:
         interpreter = Interpreter(True, self._reenter)
         results = interpreter.run_jaxpr(jaxpr, [Value(arg) for arg in args], site)
@@ -266,7 +323,7 @@ class Interpreter:
         chained = is_jvp and jaxpr is not None and programs.summarise(jaxpr).cheap
         kind = safety.CALL if chained else safety.OTHER
         if site.handled:
-            return self._run(primitive, params, operands, site, mark, kind)
+            return self._run(primitive, params, operands, site, mark, kind, callee=callees.Callee())
         # `jax.nn.softmax` and `relu` are such calls, so float32 values must pass through them.
         widen = is_jvp and not params["symbolic_zeros"] and any(v.dtype in NARROW for v in operands)
         declared: list[Any] = []
@@ -277,8 +334,16 @@ class Interpreter:
             where = dataclasses.replace(inner, custom_rule=rule)
             return _compat.decorate(function, lambda fn: self._reenter(fn, where, boundary))
 
-        rules = (site.custom_rule, site.custom_rule or "forward", "backward")
-        functions = tuple(map(cast_inside, params["subfuns"], rules))
-        params = {**params, "subfuns": functions}
+        # The policy changes nothing in JAX's own float32 functions, nor in their rules.
+        known = chained and _compat.is_library(jaxpr) and programs.summarise(jaxpr).plain
+        if not known or widen or site.policy.ops or site.region.report is not None:
+            rules = (site.custom_rule, site.custom_rule or "forward", "backward")
+            params = {**params, "subfuns": tuple(map(cast_inside, params["subfuns"], rules))}
         dtype = F32 if widen else None
-        return self._run(primitive, params, operands, site, mark, kind, dtype, declared)
+        context = site.region, site.path if site.policy.modules else ()
+        callee = callees.identify(jaxpr, context) if chained else None
+        return self._run(primitive, params, operands, site, mark, kind, dtype, declared, callee)
+
+
+def _relu(aval: Any) -> Any:
+    return jax.jit(jax.nn.relu).trace(aval).jaxpr

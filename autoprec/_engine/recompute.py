@@ -1,4 +1,4 @@
-"""Emits a chain again for its consumer: under `jax.checkpoint`, and in 16 bits where allowed.
+"""Emits a chain again for its consumer: cheap to differentiate, and in 16 bits where allowed.
 
 The first copy of the chain becomes dead code. By now the whole chain is known, so no look-ahead
 is needed to tell a GELU, which may be narrow, from the start of a softmax, which may not.
@@ -9,44 +9,20 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
 
 from autoprec import _compat
-from autoprec._engine import marks
+from autoprec._engine import backward, marks, planning, replay
 from autoprec._engine.chains import Op
-from autoprec._engine.values import CASTABLE, NARROW, Value, cast, is_tracer
+from autoprec._engine.replay import Constant, Instruction, Program, Slot
+from autoprec._engine.values import CASTABLE, NARROW, Value, cast
 from autoprec._policy import safety
 from autoprec._policy.dtypes import F32
 
 _NARROWABLE = (safety.POINTWISE, safety.SUM, safety.LINEAR, safety.MOVE)
-
-
-class _Instruction(NamedTuple):
-    primitive: Primitive
-    params: tuple[tuple[str, Any], ...]
-    operands: tuple[Any, ...]  # Each a `_Constant`, or an index into the inputs and results so far.
-    dtypes: tuple[Any, ...]
-    broadcast: bool  # Whether to broadcast operands before narrowing them.
-    mark: marks.Mark
-
-
-@dataclasses.dataclass(frozen=True)
-class _Constant:
-    bits: bytes
-    dtype: np.dtype
-
-
-class _Program(NamedTuple):
-    """A chain without its arrays, so that equal layers share one trace."""
-
-    instructions: tuple[_Instruction, ...]
-    result: int
-    dtype: np.dtype
 
 
 def settle(
@@ -67,31 +43,100 @@ def settle(
     if not checkpoint and activation_dtype == F32:
         return value
     key = dtype, checkpoint, activation_dtype
-    if key not in value.settled:
-        ops = _in_order(value)
-        narrow = _narrowable(ops) if activation_dtype in NARROW else set()
-        if not checkpoint and not narrow:
-            return value
-        program, inputs = _compile(value, ops, narrow, activation_dtype, dtype)
-        with jax.named_scope(marks.RECOMPUTE):
-            arrays = [source.read(source.stored_dtype) for source in inputs]
-            data = _emit(program, ops, arrays, checkpoint, labelled)
-        value.settled[key] = Value(data, value.aval, activation=value.activation)
+    if key in value.settled:
+        return value.settled[key]
+    chain = _Chain(value)
+    narrow = _narrowable(chain.ops) if activation_dtype in NARROW else set()
+    if not checkpoint and not narrow:
+        return value
+    program, names = chain.program(narrow, activation_dtype), _compat.name_stack()
+    if labelled:
+        program, names = _label(program, chain.ops)
+    with _compat.located(None, names), jax.named_scope(marks.RECOMPUTE):
+        arrays = [source.read(source.stored_dtype) for source in chain.inputs]
+
+        def run(*arrays: Any) -> Any:
+            return cast(replay.run(program, arrays), dtype)
+
+        if not checkpoint:
+            data = run(*arrays)
+        elif any(op.callee and op.callee.key is None for op in chain.ops):
+            data = jax.checkpoint(run)(*arrays)  # No cache or deferred rule may hold its closures.
+        else:
+            plan = planning.plan(program, chain.ops, narrow, chain.slot, dtype)
+            computed, data = (backward.recomputing if labelled else _shared)(plan)(*arrays)
+            if not narrow:
+                value.shared = Value(computed, value.aval, activation=value.activation)
+    value.settled[key] = Value(data, value.aval, activation=value.activation)
     return value.settled[key]
 
 
-def _in_order(value: Value) -> list[Op]:
-    """Returns the chain's ops, each after its operands."""
-    ops: dict[Op, None] = {}
+@functools.lru_cache(maxsize=512)
+def _shared(plan: backward.Plan) -> Callable[..., Any]:
+    """The jit lets JAX differentiate the chain once for all layers."""
+    return jax.jit(backward.recomputing(plan))
 
-    def visit(value: Value) -> None:
-        if value.step is not None and value.step.op not in ops:
-            for operand in value.step.op.operands:
-                visit(operand)
-            ops[value.step.op] = None
 
-    visit(value)
-    return list(ops)
+class _Chain:
+    """The ops behind a value, each after its operands, and the arrays that they start from."""
+
+    def __init__(self, value: Value) -> None:
+        self._value = value
+        ops: dict[Op, None] = {}
+
+        def visit(value: Value) -> None:
+            if value.step is not None and value.step.op not in ops:
+                for operand in value.step.op.operands:
+                    visit(operand)
+                ops[value.step.op] = None
+
+        visit(value)
+        self.ops = list(ops)
+        sources = dict.fromkeys(v for op in ops for v in op.operands if v.step is None)
+        self.inputs = [source for source in sources if not _is_constant(source)]
+        self._numbers: dict[Any, int] = {x: i for i, x in enumerate([*self.inputs, *ops])}
+
+    def program(self, narrow: set[Op], activation_dtype: np.dtype) -> Program:
+        """Returns the chain, with the ops in `narrow` in `activation_dtype`."""
+
+        def instruction(op: Op) -> Instruction:
+            dtypes = op.dtypes
+            if op in narrow:
+                dtypes = tuple(activation_dtype if d in CASTABLE else d for d in dtypes)
+            operands = tuple(map(self._locate, op.operands))
+            broadcast = op in narrow and op.kind != safety.MOVE
+            key = op.callee or tuple(op.params.items())
+            return Instruction(op.primitive, op.params, key, operands, dtypes, broadcast, op.mark)
+
+        return Program(tuple(map(instruction, self.ops)), self.slot(self._value))
+
+    def slot(self, item: Op | Value) -> Slot:
+        """Returns where the program holds a value, or an op's first result."""
+        if isinstance(item, Op) or item.step is None:
+            return Slot(self._numbers[item])
+        return Slot(self._numbers[item.step.op], item.step.index)
+
+    def _locate(self, value: Value) -> Slot | Constant:
+        if value.step is not None or value in self._numbers:
+            return self.slot(value)
+        return Constant(np.asarray(value.data, value.stored_dtype).tobytes(), value.stored_dtype)
+
+
+def _is_constant(value: Value) -> bool:
+    is_scalar = value.dtype in CASTABLE and not value.aval.shape
+    return is_scalar and not isinstance(value.data, jax.Array)
+
+
+def _label(program: Program, ops: Sequence[Op]) -> tuple[Program, Any]:
+    """Returns `program` with each op's source line and scopes, and the scopes to run it under."""
+    # Names inside a call are relative, so it must be bound under the scopes that all ops share.
+    stacks = [op.source_info.name_stack for op in ops]
+    shared = _compat.common_prefix([*stacks, _compat.name_stack()])
+    instructions = tuple(
+        dataclasses.replace(step, traceback=op.source_info.traceback, names=names[len(shared) :])
+        for step, op, names in zip(program.instructions, ops, stacks, strict=True)
+    )
+    return Program(instructions, program.result), shared
 
 
 def _producers(op: Op) -> list[Op]:
@@ -117,104 +162,3 @@ def _narrowable(ops: Sequence[Op]) -> set[Op]:
         and op not in after
         and any(operand.activation for operand in op.operands)
     }
-
-
-def _compile(
-    value: Value, ops: Sequence[Op], narrow: set[Op], activation_dtype: np.dtype, dtype: np.dtype
-) -> tuple[_Program, list[Value]]:
-    sources = dict.fromkeys(v for op in ops for v in op.operands if v.step is None)
-    inputs = [source for source in sources if not _is_constant(source)]
-    slots: dict[Any, Any] = {item: index for index, item in enumerate([*inputs, *ops])}
-
-    def locate(value: Value) -> Any:
-        if value.step is not None:
-            return slots[value.step.op], value.step.index
-        if value in slots:
-            return slots[value], 0
-        return _Constant(np.asarray(value.data, value.stored_dtype).tobytes(), value.stored_dtype)
-
-    instructions = []
-    for op in ops:
-        dtypes = op.dtypes
-        if op in narrow:
-            dtypes = tuple(activation_dtype if d in CASTABLE else d for d in dtypes)
-        instructions.append(
-            _Instruction(
-                op.primitive,
-                tuple(op.params.items()),
-                tuple(map(locate, op.operands)),
-                dtypes,
-                op in narrow and op.kind != safety.MOVE,
-                op.mark,
-            )
-        )
-    return _Program(tuple(instructions), locate(value), dtype), inputs
-
-
-def _is_constant(value: Value) -> bool:
-    return (
-        value.dtype in CASTABLE and not value.aval.shape and not isinstance(value.data, jax.Array)
-    )
-
-
-def _emit(
-    program: _Program, ops: Sequence[Op], arrays: list[Any], checkpoint: bool, labelled: bool
-) -> Any:
-    if labelled:
-        # Names inside a checkpoint are relative, so bind it under the scopes that all ops share.
-        stacks = [op.source_info.name_stack for op in ops]
-        shared = _compat.common_prefix([*stacks, _compat.source_info().name_stack])
-        places = [
-            (op.source_info.traceback, op.source_info.name_stack[len(shared) :]) for op in ops
-        ]
-        run = functools.partial(_run, program, places)
-        with _compat.located(None, shared), jax.named_scope(marks.RECOMPUTE):
-            return (jax.checkpoint(run) if checkpoint else run)(*arrays)
-    if not checkpoint:
-        return _run(program, None, *arrays)
-    if any(
-        op.kind == safety.CALL for op in ops
-    ):  # Its rules are closures, which never compare equal.
-        return jax.checkpoint(functools.partial(_run, program, None))(*arrays)
-    return _checkpointed(program)(*arrays)
-
-
-@functools.lru_cache(maxsize=512)
-def _checkpointed(program: _Program) -> Callable[..., Any]:
-    """The jit lets JAX differentiate the chain once for all layers."""
-
-    def recomputed(*arrays: Any) -> Any:
-        return _run(program, None, *arrays)
-
-    return jax.jit(jax.checkpoint(recomputed))
-
-
-def _run(program: _Program, places: Any, *arrays: Any) -> Any:
-    slots: list[Sequence[Any]] = [[array] for array in arrays]
-    wide: dict[Any, Any] = {}
-
-    def fetch(where: Any, dtype: Any) -> Any:
-        if isinstance(where, _Constant):
-            return np.frombuffer(where.bits, where.dtype).astype(dtype).reshape(())
-        array = slots[where[0]][where[1]]
-        if dtype != F32:
-            return cast(array, dtype) if dtype in CASTABLE else array
-        if where not in wide:  # Shared, so that its gradient is summed in float32.
-            wide[where] = cast(array, F32)
-        return wide[where]
-
-    for index, step in enumerate(program.instructions):
-        traceback, names = places[index] if places else (None, _compat.NO_NAMES)
-        with _compat.located(traceback, _compat.name_stack() + names.extend(step.mark)):
-            operands = [fetch(*pair) for pair in zip(step.operands, step.dtypes, strict=True)]
-            if step.broadcast:
-                # The backward pass sums over a broadcast, which must happen in float32.
-                shape = jnp.broadcast_shapes(*map(jnp.shape, operands))
-                like = next(x for x in operands if jnp.shape(x) == shape or x is operands[-1])
-                for i, (where, dtype) in enumerate(zip(step.operands, step.dtypes, strict=True)):
-                    if dtype in NARROW and is_tracer(operands[i]) and operands[i].shape != shape:
-                        operands[i] = cast(_compat.broadcast(fetch(where, F32), shape, like), dtype)
-            results = step.primitive.bind(*operands, **dict(step.params))
-        slots.append(results if step.primitive.multiple_results else [results])
-    with jax.named_scope(marks.RESTORE):
-        return fetch(program.result, program.dtype)

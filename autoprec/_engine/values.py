@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -50,11 +51,13 @@ class Value:
         widened_from: The 16-bit dtype that the program widened it, or an ancestor, from.
         reduced: Whether it is a reduction of such a widened value.
         settled: Copies made by replaying its chain, by dtype.
+        shared: The last of those before its cast, for a skip connection to continue from.
+        consumed: Whether a matmul has read it.
     """
 
     __slots__ = (
-        "_used", "_wide", "activation", "aval", "data", "dtype", "reduced", "settled", "step",
-        "widened_from",
+        "_used", "_wide", "activation", "aval", "consumed", "data", "dtype", "reduced", "settled",
+        "shared", "step", "widened_from",
     )  # fmt: skip
 
     def __init__(self, data: Any, aval: Any = None, *, activation: bool = False) -> None:
@@ -66,6 +69,8 @@ class Value:
         self.widened_from: np.dtype | None = None
         self.reduced = False
         self.settled: dict[Any, Value] = {}
+        self.shared: Value | None = None
+        self.consumed = False
         self._wide: Any = None
         self._used = False
 
@@ -97,6 +102,34 @@ class Value:
         if jax.typeof(array).weak_type != self.aval.weak_type:
             array = _compat.convert(array, self.dtype, self.aval.weak_type)
         return array
+
+
+class Deferred(Value):
+    """A value in its declared dtype, which is not computed unless something reads it."""
+
+    __slots__ = ("_compute", "_data")
+
+    def __init__(self, compute: Callable[[], Any], aval: Any) -> None:
+        super().__init__(None, aval)
+        self._compute = compute
+
+    @property
+    def pending(self) -> bool:
+        return self._data is None
+
+    @property
+    def data(self) -> Any:
+        if self._data is None:
+            self._data = self._compute()
+        return self._data
+
+    @data.setter
+    def data(self, data: Any) -> None:
+        self._data = data
+
+    @property
+    def stored_dtype(self) -> Any:
+        return self.dtype
 
 
 class Table:

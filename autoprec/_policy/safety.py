@@ -135,8 +135,9 @@ SAFETY_LIST: dict[str, Entry] = {
             "get swap addupdate accum_grad_in_ref new_ref empty_ref free_ref freeze pin unpin "
             "box_get box_set new_box",
             "a mutable reference has one dtype"),
-    **_rows(KEEP, OTHER,
-            "sort top_k approx_top_k reduce_window_max reduce_window_min select_and_gather_add",
+    **_rows(KEEP, POINTWISE, "reduce_window_max reduce_window_min",
+            "picks among values, which is exact in any dtype"),
+    **_rows(KEEP, OTHER, "sort top_k approx_top_k select_and_gather_add",
             "picks among values, which is exact in any dtype"),
     **_rows(KEEP, OTHER, "reduce reduce_window select_and_scatter",
             "its combining function is traced for one dtype"),
