@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from autoprec._training.arrays import is_narrow
@@ -63,8 +62,11 @@ def _with_gradients(params: Any, grads: Any) -> Any:
 
 
 def _layout(tree: Any) -> set[str]:
-    """Names each array, with its dtype if that has 16 bits. Shapes change under shard_map."""
-    return {
-        jax.tree_util.keystr(path) + (f" in {jnp.dtype(leaf.dtype)}" if is_narrow(leaf) else "")
+    """Names a part and its arrays, with any 16-bit dtype. Shapes change under shard_map."""
+    if tree is None:
+        return set()
+    names = {
+        jax.tree_util.keystr(path) + (f" in {leaf.dtype}" if is_narrow(leaf) else " array")
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
+    return {"", *names}

@@ -128,7 +128,7 @@ def get_loss_scale(value: LossScaleLike) -> LossScale:
             min_scale=min(initial, _scale("min_loss_scale", value.min_loss_scale)),
         )
     if isinstance(value, str):
-        names = {"dynamic": DynamicLossScale(), "none": StaticLossScale(1)}
+        names: dict[str, LossScale] = {"dynamic": DynamicLossScale(), "none": StaticLossScale(1)}
         if squash(value) not in names:
             raise ValueError(
                 f"{value!r} is not a loss scale.{suggest(squash(value), names)} "

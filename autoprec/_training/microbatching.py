@@ -58,7 +58,8 @@ class Batch:
         """Returns the arguments for one micro-batch."""
         with as_written():
             part = {i: self._take(x, index) for i, x in self.split.items()}
-        batched = self._structure.unflatten(part.get(i, x) for i, x in enumerate(self._leaves))
+        leaves = [part.get(i, x) for i, x in enumerate(self._leaves)]
+        batched = jax.tree.unflatten(self._structure, leaves)
         return [batched.get(i, arg) for i, arg in enumerate(self._args)]
 
     def _take(self, x: Any, index: jax.Array) -> jax.Array:

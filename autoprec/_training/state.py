@@ -9,8 +9,8 @@ import numpy as np
 import optax
 
 from autoprec._policy.dtypes import F32
-from autoprec._training import loss_scale
 from autoprec._training.arrays import as_written, is_traced, select
+from autoprec._training.loss_scale import LossScale, adjust, first_scale
 from autoprec._training.storage import Remainders
 from autoprec._training.window import Window
 
@@ -33,18 +33,16 @@ class Progress(NamedTuple):
     healthy: jax.Array  # False once the step that the latest update belongs to is lost.
 
     @classmethod
-    def start(cls, settings: loss_scale.LossScale) -> "Progress":
+    def start(cls, settings: LossScale) -> "Progress":
         """Returns the progress before any step. No two fields share a buffer, for donation."""
         counters = (jnp.zeros((), jnp.int32) for _ in range(5))
-        scale = jnp.asarray(loss_scale.first_scale(settings), F32)
+        scale = jnp.asarray(first_scale(settings), F32)
         return cls._make((scale, *counters, jnp.ones((), bool)))
 
-    def after_step(
-        self, settings: loss_scale.LossScale, finite: jax.Array, applied: jax.Array
-    ) -> "Progress":
+    def after_step(self, settings: LossScale, finite: jax.Array, applied: jax.Array) -> "Progress":
         """Returns the progress after a step. One with no data is `finite` but not `applied`."""
         old = self.loss_scale, self.growth_streak
-        scale, streak = select(finite & ~applied, old, loss_scale.adjust(settings, *old, finite))
+        scale, streak = select(finite & ~applied, old, adjust(settings, *old, finite))
         at_floor = ~finite & (scale >= self.loss_scale)
         return Progress(
             scale,
@@ -127,10 +125,12 @@ def unless_skipped(opt_state: Any, new: T, old: T) -> T:
     5.0
     """
     healthy = find_progress(opt_state).healthy
-    if jax.tree.structure(new) != jax.tree.structure(old):
+    after: Any = jax.tree.structure(new)
+    before: Any = jax.tree.structure(old)
+    if after != before:
         raise ValueError(
-            f"unless_skipped got trees of different structures: {jax.tree.structure(new)} and "
-            f"{jax.tree.structure(old)}. Pass one model state from after the step, and from before."
+            f"unless_skipped got trees of different structures: {after} and {before}. "
+            "Pass one model state from after the step, and from before."
         )
 
     def pick(new: Any, old: Any) -> jax.Array:
@@ -167,12 +167,14 @@ def warn_if_stuck(progress: Progress) -> None:
     A host callback could warn from inside jit, but would slow every step's dispatch, and keep
     the step out of the compilation cache and of `jax.export`.
     """
-    if is_traced(progress.skipped_at_floor) or is_traced(progress.loss_scale):
+    arrays = progress.skipped_at_floor, progress.loss_scale
+    if any(map(is_traced, arrays)):
         return
-    if np.max(progress.skipped_at_floor.addressable_data(0)) >= STUCK_AFTER:
+    skips, scale = (np.asarray(x.addressable_data(0)) for x in arrays)
+    if skips.max() >= STUCK_AFTER:
         warnings.warn(
             f"Training is stuck: at least {STUCK_AFTER} steps in a row had non-finite gradients "
-            f"at a loss scale of {np.min(progress.loss_scale.addressable_data(0)):g}, which is as "
+            f"at a loss scale of {scale.min():g}, which is as "
             "low as it may go. Check the batch and the weights for NaN, and run "
             "autoprec.audit(loss_fn, policy) to find the first op that overflows. Then try bf16, "
             "a float32 rule for that module, a lower learning rate, or "

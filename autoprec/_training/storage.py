@@ -64,7 +64,7 @@ class Storage:
             pairs = jax.tree.map(self._round_step, params, exact, updates, seeds)
             updates = jax.tree.map(lambda _, pair: pair[0], params, pairs)
             remainders = jax.tree.map(lambda _, pair: pair[1], params, pairs)
-        return updates, moments, remainders
+        return widen(updates), moments, remainders
 
     def _first_remainder(self, param: Any) -> Any:
         compensated = self.rounding == "kahan" and is_narrow(param)
@@ -99,4 +99,4 @@ def _store(old: Any, new: Any, seed: jax.Array) -> Any:
 def _seeds(tree: chex.ArrayTree, seed: jax.Array) -> Any:
     leaves, structure = jax.tree.flatten(tree)
     seeds = (rounding.fold_in(seed, i) if is_narrow(x) else None for i, x in enumerate(leaves))
-    return structure.unflatten(seeds)
+    return jax.tree.unflatten(structure, seeds)

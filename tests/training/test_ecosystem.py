@@ -161,6 +161,12 @@ def test_16_bit_weights_need_params(rounding):
         tx.update({"w": jnp.ones(4)}, tx.init(W), W)
 
 
+def test_weights_that_were_cast_after_init_are_refused():
+    tx = autoprec.optimizer(ADAM, "bf16", rounding="stochastic")
+    with pytest.raises(ValueError, match="dtypes of the parameters"):
+        tx.update(W, tx.init(jnp.ones(4)), W)
+
+
 @pytest.mark.parametrize(
     ("other", "message"),
     [

@@ -112,6 +112,18 @@ def test_backing_off_is_not_being_stuck_and_one_good_step_ends_it():
     assert (stats.applied, stats.skipped, stats.skipped_in_a_row, stats.stuck) == (1, 25, 0, False)
 
 
+def test_stats_reads_a_state_that_was_closed_over_or_fetched_to_the_host():
+    _, state = run(autoprec.optimizer(optax.sgd(1.0), "fp16"), 0.0, [INF])
+    assert jax.jit(lambda: autoprec.stats(state))().skipped == 1
+    assert autoprec.stats(jax.device_get(state)).skipped == 1
+
+
+def test_unless_skipped_refuses_trees_that_differ():
+    state = autoprec.optimizer(optax.sgd(1.0), "fp16").init(0.0)
+    with pytest.raises(ValueError, match="different structures"):
+        autoprec.unless_skipped(state, {"a": 1.0}, {})
+
+
 def test_a_run_with_no_loss_scale_can_be_stuck_too():
     _, state = run(autoprec.optimizer(optax.sgd(1.0), "bf16"), 0.0, [INF] * 10)
     with pytest.warns(RuntimeWarning, match="stuck"):
