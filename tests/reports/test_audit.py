@@ -171,6 +171,17 @@ def test_the_reference_ignores_casts_written_by_hand():
     assert autoprec.audit(by_hand, "bf16")(W, X).error == pytest.approx(expected, rel=1e-3)
 
 
+def test_code_with_its_own_casts_can_be_audited_as_written():
+    def by_hand(x):
+        x = x.astype(jnp.float16)
+        return x / jnp.sqrt(jnp.mean(x * x))
+
+    assert autoprec.audit(by_hand, "fp16")(300 * X).overflow is None
+    report = autoprec.audit(autoprec.autocast(enabled=False)(by_hand), "fp16")(300 * X)
+    # The result is finite, but all zeros.
+    assert (report.overflow.op, report.overflow.dtype, report.error) == ("mul", "fp16", 1)
+
+
 def test_an_inner_block_is_kept_but_the_wrapping_one_is_replaced():
     def model(w, x):
         x = x @ w
