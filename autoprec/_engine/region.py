@@ -109,6 +109,6 @@ class Site:
                 for name in entry.name.split("/"):
                     path = (*path, name)
                     region, _ = region.match(path)
-            elif entry.name in ("jvp", "transpose"):
+            elif type(entry.name) is str and entry.name in ("jvp", "transpose"):
                 differentiated = True
         return Site(region, path, differentiated, self.checkpointed, handled, self.custom_rule)
