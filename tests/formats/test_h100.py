@@ -15,7 +15,7 @@ from benchmarks.models import MODELS
 
 
 def matmul_flops(text):
-    """Returns the FLOPs of a compiled program's matmul kernels, by whether both operands are FP8."""
+    """Returns the FLOPs of a program's matmul kernels, by whether both operands are FP8."""
     flops = collections.Counter()
     for body in hlo.parse(text).values():
         for op in body.values():

@@ -124,12 +124,15 @@ def test_checkpoint_policies_see_a_dot(name):
 @pytest.mark.parametrize("name", ["bf16x3", "fp8"])
 def test_eager_steps_compile_once(name, caplog):
     step = gradient(autoprec.autocast(FORMATS[name][0])(jnp.matmul))
-    first = step(X, W)
+    x = X[:5]  # A shape that no other test compiles.
     with jax.log_compiles():
-        step(X, W)
+        first = step(x, W)
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        step(x, W)
     assert "Compiling" not in caplog.text
     with jax.disable_jit():
-        assert error(step(X, W), first) == 0
+        assert error(step(x, W), first) == 0
 
 
 def test_export_with_a_symbolic_batch():

@@ -2,11 +2,12 @@ import importlib.util
 import pathlib
 
 import numpy as np
+from absl.testing import flagsaver
 
 TUTORIAL = pathlib.Path(__file__).parents[2] / "examples" / "precision_tutorial.py"
 
 
-def test_the_lessons_hold_and_the_plot_draws(tmp_path):
+def test_the_lessons_hold_and_the_plot_draws(tmp_path, capsys):
     spec = importlib.util.spec_from_file_location("precision_tutorial", TUTORIAL)
     tutorial = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(tutorial)
@@ -19,5 +20,8 @@ def test_the_lessons_hold_and_the_plot_draws(tmp_path):
     feature = tutorial.with_outliers(*data, np.s_[:, 0])
     assert feature["mxfp8"][-1] < feature["fp8_blockwise"][-1] < feature["fp8_rowwise"][-1]
 
-    tutorial.draw(normal, token, feature).savefig(tmp_path / "plot.png")
+    with flagsaver.as_parsed(plot=str(tmp_path / "plot.png")):
+        tutorial.flags.FLAGS.mark_as_parsed()
+        tutorial.main(["precision_tutorial.py"])
+    assert f"{normal['bf16x3'][0]:.1e}" in capsys.readouterr().out
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
