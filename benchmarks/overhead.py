@@ -4,6 +4,7 @@ import contextlib
 import gc
 import statistics
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,16 +15,22 @@ from benchmarks import rows
 from benchmarks.models import Model
 
 
-def trace_seconds(model: Model, row: str, config: Any, repeats: int = 3) -> float:
-    """Returns the least CPU time taken to trace the gradient, with JAX's caches empty."""
-    shapes, times = model.shapes(config), []
-    for _ in range(repeats):
+def trace_seconds(model: Model, cases: Sequence[tuple[str, Any]], rounds: int = 5) -> list[float]:
+    """Returns the least CPU time taken to trace each (row, config), with JAX's caches empty.
+
+    The cases take turns, so that a busy spell on the machine slows them all.
+    """
+    shapes = {config: model.shapes(config) for config in {config for _, config in cases}}
+
+    def once(row: str, config: Any) -> float:
         jax.clear_caches()
         gc.collect()
         start = time.process_time()
-        jax.jit(rows.step(model, row, config)).trace(*shapes)
-        times.append(time.process_time() - start)
-    return min(times)
+        jax.jit(rows.step(model, row, config)).trace(*shapes[config])
+        return time.process_time() - start
+
+    times = [[once(*case) for case in cases] for _ in range(rounds)]
+    return [min(column) for column in zip(*times, strict=True)]
 
 
 def call_milliseconds(*, autocast: bool, arrays: int = 100, calls: int = 200) -> float:

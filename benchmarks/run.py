@@ -64,7 +64,10 @@ def measure_model(name: str, args: argparse.Namespace) -> Iterator[tuple[str, di
     full, small = (model.configs["tiny" if args.tiny else size] for size in ("full", "small"))
     error = accuracy.GradientError(model, small) if "error" in args.measure else None
     inputs = timing.inputs(model, full) if "time" in args.measure else None
-    for row in (row for row in rows.names(model) if row in (args.rows or rows.default_names(name))):
+    chosen = [row for row in rows.names(model) if row in (args.rows or rows.default_names(name))]
+    if "trace" in args.measure:
+        traces = overhead.trace_seconds(model, [(row, full) for row in chosen])
+    for index, row in enumerate(chosen):
         figures = {}
         if "compile" in args.measure:
             cost = h100.compile_cost(rows.step(model, row, full), *model.shapes(full))
@@ -75,7 +78,7 @@ def measure_model(name: str, args: argparse.Namespace) -> Iterator[tuple[str, di
         if error:
             figures["error"] = error(row)
         if "trace" in args.measure:
-            figures["trace"] = overhead.trace_seconds(model, row, full)
+            figures["trace"] = traces[index]
         if inputs:
             figures["time"] = timing.jax_milliseconds(model, row, full, *inputs)
         yield row, figures
@@ -101,8 +104,9 @@ def time_torch(name: str, config: Any, inputs: Any) -> Iterator[tuple[str, dict[
 def measure_overhead(tiny: bool) -> Iterator[targets.Target]:
     gpt = MODELS["gpt"]
     deep = dataclasses.replace(gpt.configs["tiny" if tiny else "full"], layers=60)
-    plain, ours = (overhead.trace_seconds(gpt, row, deep) for row in ("float32", "autoprec"))
-    shallow = overhead.trace_seconds(gpt, "autoprec", dataclasses.replace(deep, layers=6))
+    six = dataclasses.replace(deep, layers=6)
+    cases = [("float32", deep), ("autoprec", deep), ("autoprec", six)]
+    plain, ours, shallow = overhead.trace_seconds(gpt, cases, rounds=3)
     what = "gpt, 60 layers: autoprec"
     yield targets.Target(f"{what} / float32, trace", ours / plain, targets.TRACE_RATIO)
     yield targets.Target(f"{what} / 6 layers, trace", ours / shallow, targets.TRACE_GROWTH)
