@@ -23,14 +23,11 @@ from corpus import Corpus, TextError, read_text
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import autoprec
-import autoprec.flags
 
 FLAGS = flags.FLAGS
 autoprec.flags.DEFINE_policy("precision", "bf16", "The policy, such as f32, bf16, fp16 or fp8.")
 autoprec.flags.DEFINE_loss_scale("loss_scale", None, "auto, dynamic, none, or a fixed scale.")
-flags.DEFINE_bool(
-    "delayed_scaling", False, "Scale --precision=fp8 by the last 16 steps."
-)
+flags.DEFINE_bool("delayed_scaling", False, "Scale --precision=fp8 by the last 16 steps.")
 flags.DEFINE_enum("param_dtype", None, ["f32", "bf16", "fp16"], "How weights are stored.")
 flags.DEFINE_enum("rounding", "kahan", ["kahan", "stochastic", "nearest"], "For 16-bit weights.")
 flags.DEFINE_enum("state_dtype", "f32", ["f32", "bf16"], "How Adam's moments are stored.")

@@ -8,7 +8,6 @@ import pytest
 from absl import flags
 
 import autoprec
-import autoprec.flags
 from autoprec import DynamicLossScale, Policy, StaticLossScale
 
 FIXTURE = pathlib.Path(__file__).parent / "fixtures" / "version_0_1.flags"

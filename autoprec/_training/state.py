@@ -174,11 +174,10 @@ def warn_if_stuck(progress: Progress) -> None:
     if skips.max() >= STUCK_AFTER:
         warnings.warn(
             f"Training is stuck: at least {STUCK_AFTER} steps in a row had non-finite gradients "
-            f"at a loss scale of {scale.min():g}, which is as "
-            "low as it may go. Check the batch and the weights for NaN, and run "
-            "autoprec.audit(loss_fn, policy) to find the first op that overflows. Then try bf16, "
-            "a float32 rule for that module, a lower learning rate, or "
-            "DynamicLossScale(min_scale=2**-10).",
+            f"at a loss scale of {scale.min():g}, which is as low as it may go. Check the batch "
+            "and the weights for NaN, and run autoprec.audit(loss_fn, policy) to find the first op "
+            "that overflows. Then try bf16, a float32 rule for that module, a lower learning rate, "
+            "or DynamicLossScale(min_scale=2**-10).",
             RuntimeWarning,
             stacklevel=3,
         )

@@ -68,7 +68,7 @@ def test_jit(name, axis_type, spec):
         start = w, tx.init(w)
         batches = jax.device_put(BATCHES, P("x"))
         carry = functools.reduce(jax.jit(make_step(tx)), batches, start)
-    check(carry, name)
+        check(carry, name)
     large = [x for x in jax.tree.leaves((start, carry)) if x.ndim]
     assert len(large) == 2 * (5 if name == "kahan" else 3)
     assert all(x.sharding.is_equivalent_to(NamedSharding(mesh, spec), 2) for x in large)
