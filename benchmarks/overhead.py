@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import statistics
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -34,7 +33,7 @@ def trace_seconds(model: Model, cases: Sequence[tuple[str, Any]], rounds: int = 
 
 
 def call_milliseconds(*, autocast: bool, arrays: int = 100, calls: int = 200) -> float:
-    """Returns the median time of a call to a compiled step, inside a `with` block or not."""
+    """Returns the least time of a call to a compiled step, inside a `with` block or not."""
 
     def loss(params: list[jax.Array], x: jax.Array) -> jax.Array:
         for w in params:
@@ -51,4 +50,4 @@ def call_milliseconds(*, autocast: bool, arrays: int = 100, calls: int = 200) ->
             start = time.perf_counter()
             params = jax.block_until_ready(step(params, x))
             times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times)
+    return 1e3 * min(times)

@@ -1,9 +1,12 @@
 """Tells when two `custom_jvp` calls do the same thing. Their rules are closures, never equal."""
 
+import dataclasses
+import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from jax.extend.core import Literal
+import jax
+from jax.extend.core import Literal, Primitive
 
 from autoprec import _compat
 
@@ -19,6 +22,21 @@ class Callee(NamedTuple):
 
     key: Hashable = None
     is_relu: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Bound:
+    """A call without its operands, equal to any other with the same callee."""
+
+    callee: Callee
+    primitive: Primitive
+    params: dict[str, Any] = dataclasses.field(compare=False)
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def call(bound: Bound, *arrays: Any) -> Any:
+    """Makes the call. The jit lets JAX differentiate it once for all layers."""
+    return bound.primitive.bind(*arrays, **bound.params)
 
 
 def identify(closed: Any, context: Hashable) -> Callee:

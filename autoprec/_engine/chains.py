@@ -99,6 +99,23 @@ def should_end(value: Value) -> bool:
     return sum(source.stored_dtype.itemsize for source in heavy) > F32.itemsize and len(heavy) > 1
 
 
+def extends_stream(value: Value) -> bool:
+    """Returns whether `value` adds to an array that a layer has read, as a residual stream does.
+
+    Its later sums end anyway. Ending the first ones too lets all layers share one trace.
+    """
+    step = value.step
+    if step is None or step.saves or step.op.kind != safety.SUM:
+        return False
+    return any(
+        addend.replayed
+        and addend.step
+        and addend.step.op.primitive is not lax.broadcast_in_dim_p
+        and addend.aval.shape == value.aval.shape
+        for addend in step.op.operands
+    )
+
+
 def is_residual_sum(operands: Sequence[Value]) -> bool:
     """Returns whether these addends are separate activations, one of them a layer's output."""
     size = size_of(operands[0].aval)

@@ -42,18 +42,19 @@ class Interpreter:
         params: dict[str, Any],
         operands: Sequence[Value],
         site: Site,
-        jaxpr: Any = None,
+        eqn: Any = None,
     ) -> list[Value]:
-        """Returns the op's results. `jaxpr` is the program of a call that takes functions."""
+        """Returns the op's results. `eqn` is its equation, if it comes from a jaxpr."""
         entry = safety.lookup(primitive.name, site.policy.ops)
         mark = site.handled or site.mark(entry.rule, entry.why)
         if entry.kind == safety.CALL:
+            jaxpr = eqn.params.get("call_jaxpr") if eqn else None
             return self._call(primitive, params, operands, site, mark, jaxpr)
-        dtype = None
+        dtype, declared = None, [var.aval for var in eqn.outvars] if eqn else None
         if site.handled:
             pass
         elif entry.kind == safety.MATMUL:
-            return self._matmul(primitive, params, operands, entry, site)
+            return self._matmul(primitive, params, operands, entry, site, declared)
         elif entry.kind == safety.CAST:
             if operands[0].dtype in CASTABLE and params["new_dtype"] in CASTABLE:
                 return self._cast(primitive, params, operands[0], site, mark)
@@ -68,7 +69,8 @@ class Interpreter:
             if entry.kind == safety.SUM and site.policy.activation_dtype == F32:
                 operands = chains.join_skip(operands)
             dtype = decisions.op_dtype(params, operands, entry, site)
-        return self._run(primitive, params, operands, site, mark, entry.kind, dtype)
+        declared = declared if self._deferring else None
+        return self._run(primitive, params, operands, site, mark, entry.kind, dtype, declared)
 
     def run_jaxpr(self, closed: Any, operands: Sequence[Value], site: Site) -> list[Value]:
         """Replays a jaxpr op by op."""
@@ -79,18 +81,18 @@ class Interpreter:
         def read(atom: Any) -> Value:
             return Value(atom.val, atom.aval) if isinstance(atom, Literal) else env[atom]
 
-        outer = _compat.name_stack()
+        outer, library = _compat.name_stack(), _compat.is_library(jaxpr)
         for eqn in jaxpr.eqns:
             names = eqn.source_info.name_stack
             # JAX's own functions are traced once, so their tracebacks lead to the first caller.
-            traceback = None if _compat.is_library(jaxpr) else eqn.source_info.traceback
+            traceback = None if library else eqn.source_info.traceback
             with _compat.located(traceback, outer + names), eqn.ctx.manager:
                 results = self.apply(
                     eqn.primitive,
                     eqn.primitive.get_bind_params(eqn.params),
                     [read(atom) for atom in eqn.invars],
                     site.descend(names.stack),
-                    eqn.params.get("call_jaxpr"),
+                    eqn,
                 )
             env.update(zip(eqn.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
@@ -117,6 +119,10 @@ class Interpreter:
     def _recomputes(self, site: Site) -> bool:
         free = self.staging and not site.differentiated and not site.checkpointed
         return free and site.policy.recompute
+
+    def _is_unobserved(self, site: Site) -> bool:
+        """Returns whether a chain's first copy is likely dead code, which no report will read."""
+        return self._recomputes(site) and site.region.report is None
 
     def _is_narrow_sum(self, operands: Sequence[Value], entry: safety.Entry, site: Site) -> bool:
         return (
@@ -160,6 +166,8 @@ class Interpreter:
                     else value.visible()
                     for value in inputs
                 ]  # fmt: skip
+                if callee and callee.key and dtype is None and self._is_unobserved(site):
+                    return callees.call(callees.Bound(callee, primitive, params), *arrays)
                 return primitive.bind(*arrays, **params)
 
         results: list[Value]
@@ -174,8 +182,9 @@ class Interpreter:
             info = _compat.source_info(traceback=site.region.report is not None)
             op = chains.Op(primitive, params, operands, dtypes, kind, mark, info, callee)
             chains.extend(op, results)
+            wide = site.policy.activation_dtype == F32
             for result in results:
-                if chains.should_end(result):
+                if chains.should_end(result) or (wide and chains.extends_stream(result)):
                     self._deferring = False  # What follows must start from the settled copy.
                     result.data = self.settle(result, site, result.stored_dtype).data
                     result.step, result.shared, result.settled = None, None, {}
@@ -201,8 +210,9 @@ class Interpreter:
         operands: Sequence[Value],
         entry: safety.Entry,
         site: Site,
+        declared: Sequence[Any] | None,
     ) -> list[Value]:
-        [declared] = _compat.result_avals(primitive, params, [value.aval for value in operands])
+        [aval] = declared or _compat.result_avals(primitive, params, [v.aval for v in operands])
         matmul, format, mark = decisions.matmul_format(primitive, params, operands, entry, site)
         if format is None:
             return self._run(primitive, params, operands, site, mark, safety.MATMUL)
@@ -214,7 +224,7 @@ class Interpreter:
         with jax.named_scope(mark):
             product = run(matmul, lhs.read(dtype), rhs.read(dtype))
         activation = any(matmul.activations) or mark.rule == safety.COMPUTE
-        result = Value(product, declared, activation=activation and not site.differentiated)
+        result = Value(product, aval, activation=activation and not site.differentiated)
         if report is not None:
             # Its gradient is narrowed by this cast, which should name the matmul, not a consumer.
             with jax.named_scope(mark):
@@ -273,14 +283,12 @@ class Interpreter:
         return (
             summary.plain
             and summary.cheap
-            and self._recomputes(site)
+            and self._is_unobserved(site)
             and not self._deferring
             and policy.activation_dtype == F32
             and not policy.ops
-            and site.region.report is None
             and _compat.is_library(jaxpr)
             and not any(value.shared for value in operands)
-            and len(_compat.split_closed(jaxpr)[0].eqns) > 1
         )
 
     def _record_and_call(

@@ -49,6 +49,9 @@ def settle(
     narrow = _narrowable(chain.ops) if activation_dtype in NARROW else set()
     if not checkpoint and not narrow:
         return value
+    for op in chain.ops:
+        for operand in op.operands:
+            operand.replayed = True
     program, names = chain.program(narrow, activation_dtype), _compat.name_stack()
     if labelled:
         program, names = _label(program, chain.ops)

@@ -55,18 +55,18 @@ class AutocastTrace(_compat.Interceptor):
             else:
                 results = self.interpreter.run_jaxpr(staged, operands, site)
                 _compat.forget_jvp_result(params)
-            arrays = [self.publish(value, site) for value in results]
+            with jax.named_scope(marks.RESTORE):
+                arrays = [self.publish(value, site) for value in results]
         return arrays if primitive.multiple_results else arrays[0]
 
     def publish(self, value: Value, site: Site) -> Any:
         """Returns the array that the program sees, and remembers what lies behind it."""
-        with jax.named_scope(marks.RESTORE):
-            array = value.visible()
-            if not isinstance(array, jax.Array):
-                return _compat.as_array(array)
-            tracked = value.activation and self.interpreter.tracks(site)
-            if tracked and array is value.data and not is_tracer(array):
-                array = _compat.copy(array)  # Or the table would keep its own key alive.
+        array = value.visible()
+        if not isinstance(array, jax.Array):
+            return _compat.as_array(array)
+        tracked = value.activation and self.interpreter.tracks(site)
+        if tracked and array is value.data and not is_tracer(array):
+            array = _compat.copy(array)  # Or the table would keep its own key alive.
         wider = value.dtype in NARROW and value.stored_dtype == F32
         if wider or tracked or (self.interpreter.staging and is_tracer(array)):
             self.table.add(array, value)
@@ -107,7 +107,7 @@ def _reenter(
         assert boundary is not None
         avals, declared = boundary
         with entered(site) as trace:
-            with trace.below():
+            with trace.below(), jax.named_scope(marks.RESTORE):
                 args = tuple(
                     trace.publish(Value(arg, jax.typeof(arg).update(dtype=aval.dtype)), site)
                     if dtype_of(aval) in NARROW

@@ -52,17 +52,19 @@ class Value:
         reduced: Whether it is a reduction of such a widened value.
         settled: Copies made by replaying its chain, by dtype.
         shared: The last of those before its cast, for a skip connection to continue from.
+        replayed: Whether it is inside a chain that has been emitted again.
         consumed: Whether a matmul has read it.
     """
 
     __slots__ = (
-        "_used", "_wide", "activation", "aval", "consumed", "data", "dtype", "reduced", "settled",
-        "shared", "step", "widened_from",
+        "_typed", "_used", "_wide", "activation", "aval", "consumed", "data", "dtype", "reduced",
+        "replayed", "settled", "shared", "step", "widened_from",
     )  # fmt: skip
 
     def __init__(self, data: Any, aval: Any = None, *, activation: bool = False) -> None:
         self.data = data
         self.aval = jax.typeof(data) if aval is None else aval
+        self._typed = data if aval is None else None  # Known to have the declared type.
         self.dtype = dtype_of(self.aval)
         self.activation = activation
         self.step: Step | None = None
@@ -70,13 +72,15 @@ class Value:
         self.reduced = False
         self.settled: dict[Any, Value] = {}
         self.shared: Value | None = None
-        self.consumed = False
+        self.replayed = self.consumed = False
         self._wide: Any = None
         self._used = False
 
     @property
     def stored_dtype(self) -> Any:
-        return jax.typeof(self.data).dtype if self.dtype in CASTABLE else self.dtype
+        if self.data is self._typed or self.dtype not in CASTABLE:
+            return self.dtype
+        return jax.typeof(self.data).dtype
 
     def read(self, dtype: np.dtype) -> Any:
         """Returns the value in `dtype`, for one use.
@@ -96,7 +100,7 @@ class Value:
 
     def visible(self) -> Any:
         """Returns the value with exactly its declared type."""
-        if self.dtype not in CASTABLE:
+        if self.data is self._typed or self.dtype not in CASTABLE:
             return self.data
         array = self.data if self.stored_dtype == self.dtype else self.read(self.dtype)
         if jax.typeof(array).weak_type != self.aval.weak_type:
