@@ -36,7 +36,7 @@ flags.DEFINE_string("text", None, "A text file to learn. By default, Python's ow
 flags.DEFINE_string("encoding", None, "The encoding of --text, if it cannot be detected.")
 flags.DEFINE_string("checkpoint_dir", None, "A folder to save in, and to resume from.")
 flags.DEFINE_integer("checkpoint_every", 100, "Steps between checkpoints.", lower_bound=1)
-flags.DEFINE_integer("steps", 400, "Optimizer steps.", lower_bound=1)
+flags.DEFINE_integer("steps", 700, "Optimizer steps.", lower_bound=1)
 flags.DEFINE_integer("batch", 12, "Sequences in each step.", lower_bound=1)
 flags.DEFINE_integer("context", 64, "Characters in each sequence.", lower_bound=1)
 flags.DEFINE_integer("layers", 4, "Transformer blocks.", lower_bound=1)
