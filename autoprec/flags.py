@@ -66,7 +66,7 @@ def DEFINE_loss_scale(
 ) -> absl_flags.FlagHolder[LossScale | str | None]:
     """Defines a flag whose value is the `loss_scale` of `autoprec.optimizer`.
 
-    It reads `auto` (the policy decides), `dynamic`, `none`, a fixed scale such as
+    It reads `auto` (the policy decides), `dynamic`, `off`, a fixed scale such as
     `1024` or `2**10`, or a call such as `DynamicLossScale(2**12, growth_interval=500)`.
 
     Args:
@@ -133,5 +133,5 @@ def _write_loss_scale(scale: LossScale | str) -> str:
     if isinstance(scale, str):
         return scale
     if isinstance(scale, StaticLossScale):
-        return "none" if scale.scale == 1 else repr(scale.scale)
+        return "off" if scale.scale == 1 else repr(scale.scale)
     return "dynamic" if scale == DynamicLossScale() else literals.write(scale)

@@ -22,7 +22,8 @@ def samples(rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarra
 def train(precision: autoprec.Policy | str, steps: int) -> list[float]:
     """Returns the loss at each step."""
     # A path is the attributes that lead to a module: this one is `model.layers[2]`.
-    policy = autoprec.get_policy(precision, modules={"layers/2": "f32"})
+    policy = autoprec.get_policy(precision)
+    policy = autoprec.get_policy(policy, modules={"layers/2": "f32", **dict(policy.modules)})
     model = eqx.nn.MLP(2, 1, width_size=64, depth=2, activation=jax.nn.gelu, key=jax.random.key(0))
     params, static = eqx.partition(model, eqx.is_inexact_array)
     tx = autoprec.optimizer(optax.adam(1e-2), policy)

@@ -36,7 +36,8 @@ def spirals(rng: np.random.Generator, count: int) -> tuple[Any, Any]:
 
 def train(precision: autoprec.Policy | str, steps: int) -> list[float]:
     """Returns the loss at each step."""
-    policy = autoprec.get_policy(precision, modules={"head": "f32"})
+    policy = autoprec.get_policy(precision)
+    policy = autoprec.get_policy(policy, modules={"head": "f32", **dict(policy.modules)})
     model = Classifier(64, nnx.Rngs(0))
     tx = autoprec.optimizer(optax.adam(1e-2), policy)
     graphdef, params, state = nnx.split(model, nnx.Param, ...)

@@ -38,7 +38,8 @@ def stripes(rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarra
 
 def train(precision: autoprec.Policy | str, steps: int) -> list[float]:
     """Returns the loss at each step."""
-    policy = autoprec.get_policy(precision, modules={"logits": "f32"})
+    policy = autoprec.get_policy(precision)
+    policy = autoprec.get_policy(policy, modules={"logits": "f32", **dict(policy.modules)})
     model = hk.without_apply_rng(autoprec.transform_with_state(forward, policy))
     tx = autoprec.optimizer(optax.sgd(0.05, momentum=0.9), policy)
 

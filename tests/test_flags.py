@@ -81,7 +81,7 @@ def test_a_policy_survives_a_flagfile(policy, tmp_path):
     [
         ("Auto", "auto"),
         ("dynamic", DynamicLossScale()),
-        ("none", StaticLossScale(1)),
+        ("off", StaticLossScale(1)),
         ("128", StaticLossScale(128)),
         ("1e-7", StaticLossScale(1e-7)),
         ("2**-3", StaticLossScale(0.125)),
@@ -150,7 +150,7 @@ def test_a_flagfile_written_by_version_0_1_opens():
         ("--scale=-4", "positive"),
         ("--scale=0**-1", "0"),
         ("--scale=2^15", r"2 \^ 15"),
-        ("--scale=nan", "not a loss scale"),
+        ("--scale=nan", "nan cannot be a loss scale"),
         ("--scale=dinamic", "Did you mean 'dynamic'"),
     ],
 )

@@ -48,7 +48,7 @@ class autocast:
         enabled: If False, the code inside runs as written and needs no policy.
 
     >>> import autoprec, jax.numpy as jnp
-    >>> x = jnp.full((2, 2), 1.001)
+    >>> x = jnp.full((2, 2), 1.001, jnp.float32)
     >>> with autoprec.autocast("bf16"):
     ...     (x @ x)[0]
     Array([2., 2.], dtype=float32)

@@ -7,6 +7,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
+from autoprec._engine import misses
 from autoprec._engine.marks import Mark
 from autoprec._engine.region import Site
 from autoprec._engine.values import CASTABLE, NARROW, Value, is_tracer, size_of
@@ -55,6 +56,7 @@ def matmul_format(
         safety.FULL: NAMES[F32],
     }[rule]
     chosen, why = format_for(compute).choose(matmul)
+    misses.saw_matmul(compute, why)
     if not why and rule == safety.COMPUTE and entry is safety.lookup(primitive.name):
         origin = site.region.origin
         why = f"the rule for {origin}" if origin else "the policy's compute format"

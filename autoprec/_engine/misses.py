@@ -11,7 +11,7 @@ import jax
 
 from autoprec import _compat
 from autoprec._engine.region import CURRENT, MATCHED
-from autoprec._policy.policy import Policy, pattern_name
+from autoprec._policy.policy import Compute, Policy, pattern_name
 
 
 class AutocastWarning(UserWarning):
@@ -25,13 +25,23 @@ class AutocastWarning(UserWarning):
 
 class _Activity(threading.local):
     ops: int = 0
+    declined: tuple[Compute, str] | None = None  # The latest format to pass a matmul on, and why.
 
 
 _activity = _Activity()
+_formats_used: set[Compute] = set()  # In any block, since a cached trace shows us no matmul.
 
 
 def saw_op() -> None:
     _activity.ops += 1
+
+
+def saw_matmul(compute: Compute, why_declined: str) -> None:
+    """Notes that a format took a matmul, or why it did not."""
+    if why_declined:
+        _activity.declined = compute, why_declined
+    else:
+        _formats_used.add(compute)
 
 
 def warn(message: str) -> None:
@@ -51,8 +61,14 @@ def watching(policy: Policy) -> Iterator[None]:
             "precision, so autocast leaves them all alone. Unset it, or set it only around the "
             "code that needs it."
         )
-    ops = _activity.ops
+    ops, _activity.declined = _activity.ops, None
     yield
+    declined, _activity.declined = _activity.declined, None
+    if declined and declined[0] not in _formats_used and CURRENT.value.report is None:
+        warn(
+            f"No matmul ran in {declined[0]!r}. For the last one, {declined[1]}. "
+            "autoprec.explain gives the reason for each."
+        )
     unmatched = [key for key, _ in policy.modules if (policy, key) not in MATCHED]
     if unmatched and _activity.ops > ops:
         warn(

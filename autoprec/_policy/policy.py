@@ -83,9 +83,6 @@ class Policy:
         }
         vars(self).update(fields)
 
-    # NumPy says that a dtype equals None if it is float64, never one of ours, so the
-    # generated __eq__ and __hash__ are sound.
-
     @property
     def compute_dtype(self) -> np.dtype:
         """The dtype in which matmuls receive operands, before any splitting or quantising."""
@@ -118,19 +115,19 @@ def get_policy(policy: PolicyLike, **options: Any) -> Policy:
             an `FP8` recipe, or one of the names f32, bf16, fp16, bf16x3, bf16x6, fp8,
             fp8_rowwise, fp8_blockwise and mxfp8. A name or dtype sets the compute format only.
             Letter case and spaces don't matter.
-        **options: Any of `modules`, `ops`, `activation_dtype`, `param_dtype`, `output_dtype`
-            and `recompute`; see `Policy`.
+        **options: Any of `compute`, `modules`, `ops`, `activation_dtype`, `param_dtype`,
+            `output_dtype` and `recompute`; see `Policy`.
 
     >>> import autoprec
     >>> autoprec.get_policy("compute=Half, output=f32", recompute=False)
     Policy('fp16', output_dtype='f32', recompute=False)
     """
-    known = [field.name for field in dataclasses.fields(Policy) if field.name != "compute"]
+    known = [field.name for field in dataclasses.fields(Policy)]
     for name in options:
         if name not in known:
+            hint = suggest("compute" if name.startswith("compute") else name, known)
             raise TypeError(
-                f"get_policy has no option {name!r}.{suggest(name, known)} "
-                f"The options are {', '.join(known)}."
+                f"get_policy has no option {name!r}.{hint} The options are {', '.join(known)}."
             )
     if isinstance(policy, Policy):
         return dataclasses.replace(policy, **options) if options else policy
@@ -173,12 +170,13 @@ def _compute(value: Any) -> Compute:
         for known in _FORMATS:
             if name.replace("_", "") == known.replace("_", ""):
                 return known
-        hint = suggest(name, [*_FORMATS, *ALIASES]) if name not in np.sctypeDict else ""
+        word = "fp8" if name.startswith("float8") else name
+        hint = suggest(word, [*_FORMATS, *ALIASES]) if word not in np.sctypeDict else ""
         raise ValueError(
             f"{value!r} is not a compute format.{hint} Use one of {', '.join(_FORMATS)}."
         )
     if isinstance(value, (np.dtype, type)):
-        return NAMES[parse_dtype(value, "compute_dtype")]
+        return _compute(np.dtype(value).name)
     raise TypeError(
         f"{value!r} is not a policy. Pass a name such as 'bf16', a dtype, or the result of "
         "autoprec.get_policy."

@@ -95,6 +95,8 @@ def _report(trials: Trials, policy: Policy, scale: float, explain_forward_only: 
     }
     lossy = (key for key, m in reference.backward_order.items() if matmuls.underflows(m, scale))
     overflow = outcome.overflow or _float32_overflow(trials)
+    if overflow and trials.differentiates and not overflow.backward:
+        overflow = _with_true_pass(overflow, trials.call, policy)
     return Audit(
         audited_policy=policy,
         loss_scale=scale,
@@ -114,6 +116,15 @@ def _float32_overflow(trials: Trials) -> Overflow | None:
     if trials.is_finite or not overflows:
         return None
     return dataclasses.replace(overflows[0], in_float32=True)
+
+
+def _with_true_pass(overflow: Overflow, call: Call, policy: Policy) -> Overflow:
+    """JAX computes part of each derivative, such as a square root's, beside the forward ops."""
+    forward = walk.walk(call.forward(dataclasses.replace(policy, recompute=False)).jaxpr.jaxpr)
+    ops = {(visit.eqn.primitive.name, visit.place.source) for visit in forward}
+    is_cast = overflow.op == "convert_element_type"
+    in_forward = is_cast or (overflow.op, overflow.source) in ops
+    return dataclasses.replace(overflow, backward=not in_forward)
 
 
 def _notes(trials: Trials, explain_forward_only: bool) -> Iterator[str]:

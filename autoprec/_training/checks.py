@@ -1,6 +1,8 @@
-"""Clear errors for arguments of `update` that don't belong together."""
+"""Clear errors for arguments that don't belong together."""
 
-from collections.abc import Callable
+import difflib
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -46,6 +48,27 @@ def check_update(
                 "Use the settings that made it, or start again from this optimizer's init."
             )
     return params
+
+
+def check_extra_args(names: Iterable[str]) -> None:
+    """Optax ignores keywords that it doesn't know, so a misspelt `weight` would go unnoticed."""
+    if close := difflib.get_close_matches("weight", list(names), n=1, cutoff=0.8):
+        raise TypeError(f"update got {close[0]}=. A micro-batch's weight is passed as weight=.")
+
+
+def check_stateless(trained: Any) -> None:
+    """Raises for an NNX module with state: `jax.grad` would change a copy of it, and drop that."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None:
+        return
+    for node in jax.tree.leaves(trained, is_leaf=lambda node: isinstance(node, nnx.Module)):
+        if isinstance(node, nnx.Module) and jax.tree.leaves(nnx.state(node, nnx.Not(nnx.Param))):
+            raise TypeError(
+                f"{type(node).__name__} has state besides its parameters, such as BatchNorm's "
+                "averages or dropout's keys, and changes to it would be lost. Differentiate the "
+                "params of `graphdef, params, state = nnx.split(model, nnx.Param, ...)`, and "
+                "return the new state with has_aux=True."
+            )
 
 
 def _with_gradients(params: Any, grads: Any) -> Any:

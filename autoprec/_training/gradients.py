@@ -1,13 +1,14 @@
 """`value_and_grad`: gradients through the loss scale that the optimizer's state holds."""
 
 import functools
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from autoprec._training import microbatching
+from autoprec._training import checks, microbatching
 from autoprec._training.arrays import as_written, check_count, widen
 from autoprec._training.state import find_progress
 
@@ -50,6 +51,12 @@ def value_and_grad(
     """
     if not callable(fun):
         raise TypeError(f"{fun!r} is not a function. Pass the loss function, without calling it.")
+    positions = argnums if isinstance(argnums, (tuple, list, range)) else [argnums]
+    if not all(isinstance(i, numbers.Integral) for i in positions):
+        raise TypeError(
+            f"argnums={argnums!r} is not the position of an argument. value_and_grad takes no "
+            "policy and does not cast; pass it autoprec.autocast(policy)(fun)."
+        )
     check_count("microbatches", microbatches, "Pass the number of parts to split a batch into.")
 
     def unscaled(scale: jax.Array, /, *args: Any, **kwargs: Any) -> tuple[jax.Array, Any, Any]:
@@ -70,6 +77,7 @@ def value_and_grad(
                 "The function from autoprec.value_and_grad got no opt_state, which holds the loss "
                 "scale. Pass it by name: grad_fn(params, batch, opt_state=opt_state)."
             )
+        checks.check_stateless([arg for i, arg in enumerate(args) if i in positions])
         run = functools.partial(unscaled, find_progress(opt_state).loss_scale, **kwargs)
         if microbatches == 1:
             loss, aux, grads = run(*args)

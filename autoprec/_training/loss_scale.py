@@ -15,6 +15,8 @@ from autoprec._training.arrays import check_count
 # XLA divides by multiplying with the reciprocal, and flushes it to zero if it is subnormal.
 _SMALLEST, _LARGEST = 2.0**-64, 2.0**64
 
+_FIXED = -1  # The growth streak of a scale that is not dynamic. Checkpoints store it.
+
 
 @dataclasses.dataclass(frozen=True)
 class StaticLossScale:
@@ -111,7 +113,7 @@ def is_auto(value: Any) -> bool:
 
 
 def get_loss_scale(value: LossScaleLike) -> LossScale:
-    """Returns the loss scale that `value` spells: ours, jmp's, a number, "dynamic" or "none"."""
+    """Returns the loss scale that `value` spells: ours, jmp's, a number, "dynamic" or "off"."""
     if isinstance(value, (DynamicLossScale, StaticLossScale)):
         return value
     if isinstance(value, jmp.NoOpLossScale):
@@ -128,13 +130,16 @@ def get_loss_scale(value: LossScaleLike) -> LossScale:
             min_scale=min(initial, _scale("min_loss_scale", value.min_loss_scale)),
         )
     if isinstance(value, str):
-        names: dict[str, LossScale] = {"dynamic": DynamicLossScale(), "none": StaticLossScale(1)}
-        if squash(value) not in names:
+        names: dict[str, LossScale] = {"dynamic": DynamicLossScale(), "off": StaticLossScale(1)}
+        if squash(value) in names:
+            return names[squash(value)]
+        try:
+            value = float(value)
+        except ValueError:
             raise ValueError(
-                f"{value!r} is not a loss scale.{suggest(squash(value), names)} "
-                "Use 'auto', 'dynamic', 'none', a number, or a DynamicLossScale."
-            )
-        return names[squash(value)]
+                f"{value!r} is not a loss scale.{suggest(squash(str(value)), names)} Use 'auto' to "
+                "let the policy decide, 'dynamic', 'off', a number, or a DynamicLossScale."
+            ) from None
     if _is_number(value):
         return StaticLossScale(_scale("loss_scale", value))
     raise TypeError(
@@ -143,9 +148,11 @@ def get_loss_scale(value: LossScaleLike) -> LossScale:
     )
 
 
-def first_scale(settings: LossScale) -> float:
-    """Returns the scale that a run starts with."""
-    return settings.scale if isinstance(settings, StaticLossScale) else settings.initial_scale
+def starting_point(settings: LossScale) -> tuple[jax.Array, jax.Array]:
+    """Returns the scale and the streak that a run starts with."""
+    if isinstance(settings, StaticLossScale):
+        return jnp.float32(settings.scale), jnp.int32(_FIXED)
+    return jnp.float32(settings.initial_scale), jnp.int32(0)
 
 
 def adjust(
@@ -153,7 +160,9 @@ def adjust(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the next scale, and the next count of finite steps since it last changed."""
     if isinstance(settings, StaticLossScale):
-        return jnp.full_like(scale, settings.scale), streak
+        return jnp.full_like(scale, settings.scale), jnp.full_like(streak, _FIXED)
+    # A bf16 run that is resumed in fp16 would otherwise crawl up from a scale of 1.
+    scale = jnp.where(streak == _FIXED, settings.initial_scale, scale)
     grow = streak + 1 >= settings.growth_interval
     grown = jnp.where(grow, scale * settings.growth_factor, scale)
     scale = jnp.where(finite, grown, scale * settings.backoff_factor)

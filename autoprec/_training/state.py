@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from autoprec._policy.dtypes import F32
 from autoprec._training.arrays import as_written, is_traced, select
-from autoprec._training.loss_scale import LossScale, adjust, first_scale
+from autoprec._training.loss_scale import LossScale, adjust, starting_point
 from autoprec._training.storage import Remainders
 from autoprec._training.window import Window
 
@@ -35,9 +34,8 @@ class Progress(NamedTuple):
     @classmethod
     def start(cls, settings: LossScale) -> "Progress":
         """Returns the progress before any step. No two fields share a buffer, for donation."""
-        counters = (jnp.zeros((), jnp.int32) for _ in range(5))
-        scale = jnp.asarray(first_scale(settings), F32)
-        return cls._make((scale, *counters, jnp.ones((), bool)))
+        counters = (jnp.zeros((), jnp.int32) for _ in range(4))
+        return cls._make((*starting_point(settings), *counters, jnp.ones((), bool)))
 
     def after_step(self, settings: LossScale, finite: jax.Array, applied: jax.Array) -> "Progress":
         """Returns the progress after a step. One with no data is `finite` but not `applied`."""
@@ -134,6 +132,11 @@ def unless_skipped(opt_state: Any, new: T, old: T) -> T:
         )
 
     def pick(new: Any, old: Any) -> jax.Array:
+        if jnp.shape(new) != jnp.shape(old):
+            raise ValueError(
+                f"unless_skipped got arrays of the shapes {jnp.shape(new)} and {jnp.shape(old)}. "
+                "If microbatches= stacked the new state, average it over its first axis."
+            )
         # Outside pmap, the state and the trees all have a leading axis of devices.
         trailing = range(healthy.ndim, jnp.ndim(new))
         return jnp.where(jnp.expand_dims(healthy, tuple(trailing)), new, old)

@@ -42,7 +42,7 @@ def optimizer(
         inner: Any Optax optimizer. Put clipping and weight decay inside it.
         policy: The policy that the model runs under. It chooses the default loss scale.
         loss_scale: A `DynamicLossScale`, a `StaticLossScale`, one of jmp's, a number, "dynamic"
-            or "none". None or "auto" is dynamic if fp16 appears anywhere in `policy`, else 1.
+            or "off". None or "auto" is dynamic if fp16 appears anywhere in `policy`, else 1.
         accumulate: How many calls of `update` make one step of `inner`, on their weighted mean.
             The other calls return zeros.
         rounding: How 16-bit parameters take a step. "kahan" keeps what rounding drops in two
@@ -68,7 +68,7 @@ def optimizer(
             f"{inner!r} is not an Optax optimizer. Pass one first, and the policy second: "
             "autoprec.optimizer(optax.adamw(1e-3), 'bf16')."
         )
-    default_scale = "dynamic" if uses_fp16(get_policy(policy)) else "none"
+    default_scale = "dynamic" if uses_fp16(get_policy(policy)) else "off"
     check_count("accumulate", accumulate, "Pass the number of micro-batches in a step, such as 4.")
     if not isinstance(rounding, str) or squash(rounding) not in ROUNDINGS:
         raise ValueError(
@@ -109,6 +109,7 @@ class _Optimizer:
         weight: Any = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, OptimizerState]:
+        checks.check_extra_args(extra_args)
         with as_written():
             grads = widen(jax.tree.map(jnp.asarray, grads))
             params = checks.check_update(self.init, grads, state, params)

@@ -219,6 +219,16 @@ def test_a_rule_that_matches_nothing_warns():
     assert caught[0].filename == __file__
 
 
+def test_a_format_that_takes_no_matmul_warns():
+    f = autocast(autoprec.FP8(min_size=9))(jnp.matmul)
+    with pytest.warns(autoprec.AutocastWarning, match="No matmul ran in FP8.*too small"):
+        f(X, W)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        jax.eval_shape(f, jnp.eye(9), jnp.eye(9))
+        f(X, W)
+
+
 def test_ordinary_use_does_not_warn():
     f = jax.jit(scoped)
     with warnings.catch_warnings():

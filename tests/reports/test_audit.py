@@ -330,3 +330,10 @@ def test_the_plot_has_a_row_for_each_iteration_and_spans_the_data():
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_derivative_that_jax_computes_early_belongs_to_the_backward_pass():
+    norm = autoprec.audit(lambda w, x: jnp.linalg.norm(x @ w), "fp16")(0 * W, X).overflow
+    assert (norm.op, norm.backward, norm.in_float32) == ("div", True, True)
+    ratio = autoprec.audit(lambda w, x: (1 / (x @ w)).sum(), "fp16")(0 * W, X).overflow
+    assert (ratio.op, ratio.backward) == ("div", False)

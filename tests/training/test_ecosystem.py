@@ -180,3 +180,24 @@ def test_weights_that_were_cast_after_init_are_refused():
 def test_a_state_from_another_optimizer_is_refused(other, message):
     with pytest.raises((TypeError, ValueError), match=message):
         autoprec.optimizer(ADAM, "bf16").update(W, other.init(W), W)
+
+
+@pytest.mark.parametrize("layer", [nnx.BatchNorm, nnx.Dropout])
+def test_an_nnx_module_whose_state_would_be_lost_is_refused(layer):
+    model = nnx.Sequential(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), layer(1, rngs=nnx.Rngs(0)))
+    opt_state = autoprec.optimizer(optax.sgd(0.1), "bf16").init(0.0)
+    grad_fn = autoprec.value_and_grad(lambda model: model(jnp.ones((2, 1))).sum())
+    with pytest.raises(TypeError, match=r"nnx\.split"):
+        grad_fn(model, opt_state=opt_state)
+    _, grads = grad_fn(model.layers[0], opt_state=opt_state)
+    assert grads.kernel[...] == 2
+
+
+def test_slips_that_optax_and_jax_would_let_through():
+    tx = autoprec.optimizer(optax.sgd(0.1), "bf16")
+    with pytest.raises(TypeError, match="got weights="):
+        tx.update(1.0, tx.init(0.0), weights=3)
+    with pytest.raises(ValueError, match="average it over its first axis"):
+        autoprec.unless_skipped(tx.init(0.0), jnp.ones((2, 4)), jnp.ones(4))
+    with pytest.raises(TypeError, match="takes no policy"):
+        autoprec.value_and_grad(jnp.sum, "fp16")

@@ -47,7 +47,7 @@ def test_a_jmp_scale_follows_jmps_schedule():
         (jnp.float32(0.5), 0.5),
         (jmp.StaticLossScale(jnp.float32(8)), 8),
         (jmp.NoOpLossScale(), 1),
-        (" None", 1),
+        (" Off", 1),
     ],
 )
 def test_a_static_scale_never_moves(loss_scale, expected):
@@ -153,3 +153,16 @@ def test_a_run_with_no_loss_scale_can_be_stuck_too():
 def test_a_bad_scale_is_refused(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_a_run_that_had_a_fixed_scale_resumes_at_the_initial_one():
+    fixed, dynamic = (autoprec.optimizer(optax.sgd(1.0), policy) for policy in ("bf16", "fp16"))
+    for state in (fixed.init(0.0), fixed.update(OK, dynamic.init(0.0))[1]):
+        assert autoprec.stats(state).loss_scale == 1
+        assert autoprec.stats(dynamic.update(OK, state)[1]).loss_scale == 2**15
+
+
+def test_strings_spell_a_scale_as_they_do_in_a_flag():
+    assert scales("1024", [OK]) == [1024]
+    with pytest.raises(ValueError, match="'auto' to let the policy decide, 'dynamic', 'off'"):
+        scales("None", [OK])

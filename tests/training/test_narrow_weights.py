@@ -149,5 +149,5 @@ def test_pure_fp16_learns_from_gradients_that_underflow_without_the_scale():
 
         return jax.lax.fori_loop(0, 200, step, (jnp.float16(0), tx.init(jnp.float16(0))))[0]
 
-    assert train("none") == 0
+    assert train("off") == 0
     assert abs(train(None) - 1) < 0.01
