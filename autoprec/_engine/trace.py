@@ -29,7 +29,7 @@ class AutocastTrace(_compat.Interceptor):
         nested = isinstance(outer, AutocastTrace)
         super().__init__(outer.parent_trace if nested else outer)
         self.table: Table = outer.table if nested else Table()
-        self.interpreter = Interpreter(_compat.is_staging(self.parent_trace), _reenter)
+        self.interpreter = Interpreter(_reenter, staging=_compat.is_staging(self.parent_trace))
         self.region = site.region
         self._site = site
         self._depth = len(_compat.name_stack())
@@ -97,7 +97,7 @@ def entered(site: Site) -> Iterator[AutocastTrace]:
 def _reenter(
     fn: Callable[..., Any], site: Site, boundary: tuple[Sequence[Any], list[Any]] | None
 ) -> Callable[..., Any]:
-    """See `interpreter.Reenter`. A backward rule may run long after its block has closed."""
+    """See `calls.Reenter`. A backward rule may run long after its block has closed."""
 
     def under_policy(*args: Any, **kwargs: Any) -> Any:
         with entered(site):

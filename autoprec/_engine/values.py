@@ -112,6 +112,7 @@ class Deferred(Value):
     """A value in its declared dtype, which is not computed unless something reads it."""
 
     __slots__ = ("_compute", "_data")
+    _data: Any
 
     def __init__(self, compute: Callable[[], Any], aval: Any) -> None:
         super().__init__(None, aval)

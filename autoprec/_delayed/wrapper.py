@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from autoprec._formats.replay import Maxima, Replay, Result
-from autoprec._formats.sites import Origin, each_site, find_sites
+from autoprec._delayed.replay import Maxima, Replay, Result
+from autoprec._delayed.sites import Origin, each_site, find_sites
 from autoprec._policy.dtypes import F32
 from autoprec._policy.fp8 import ROLES
+from autoprec._training.state import Progress, find_progress
 
 State: TypeAlias = dict[str, dict[str, jax.Array]]
 
@@ -145,9 +146,6 @@ def _with_arrays(leaves: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
 
 
 def _loss_scale(arguments: Any) -> Any:
-    # The engine imports this package, and the training code imports the engine.
-    from autoprec._training.state import Progress, find_progress
-
     nodes = jax.tree.leaves(arguments, is_leaf=lambda node: isinstance(node, Progress))
     if not any(isinstance(node, Progress) for node in nodes):
         return 1.0

@@ -13,8 +13,8 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 from jax.sharding import PartitionSpec
 
 from autoprec import _compat
+from autoprec._delayed.sites import Plan, Site
 from autoprec._formats.scaling import widen
-from autoprec._formats.sites import Plan, Site
 
 # By layer and role: one number, or one for each scanned layer.
 Maxima: TypeAlias = dict[tuple[str, str], jax.Array]

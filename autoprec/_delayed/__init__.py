@@ -1,0 +1,1 @@
+"""Delayed FP8 scaling: threads a history of maxima through a traced gradient."""
