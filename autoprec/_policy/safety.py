@@ -103,7 +103,7 @@ SAFETY_LIST: dict[str, Entry] = {
     **_rows(KEEP, OTHER,
             "custom_jvp_call_jaxpr custom_lin custom_vmap_call custom_partitioning linear_call "
             "composite remat_opt call_hi_primitive call_hi_primitive_linearized call_exported "
-            "run_state core_map",
+            "run_state core_map compute_on program_order xla_metadata_call",
             "its program is tied to rules or a compiled form that we cannot rewrite with it"),
     **_rows(KEEP, OTHER,
             "pallas_call ffi_call cudnn_fusion scaled_dot scaled_matmul scaled_matmul_wrapper "
@@ -118,8 +118,8 @@ SAFETY_LIST: dict[str, Entry] = {
             "tridiagonal tridiagonal_solve fft",
             "linear algebra and FFTs need the precision that they were written in"),
     **_rows(KEEP, OTHER,
-            "pure_callback io_callback debug_callback debug_print check inspect_sharding "
-            "shape_assertion log_extend log_read new_log",
+            "pure_callback io_callback buffer_callback debug_callback debug_print check "
+            "inspect_sharding shape_assertion log_extend log_read new_log",
             "the host expects the declared dtypes"),
     **_rows(KEEP, OTHER,
             "bitcast_convert_type reduce_precision nextafter eq_to le_to lt_to "
@@ -155,7 +155,8 @@ SAFETY_LIST: dict[str, Entry] = {
             "the two halves of an asynchronous collective must agree on a dtype"),
     **_rows(KEEP, OTHER,
             "copy device_put layout_constraint relayout with_memory_space_constraint "
-            "optimization_barrier stage tie dce_sink create_linear unreachable",
+            "optimization_barrier stage tie dce_sink create_linear unreachable shard_alike "
+            "xla_metadata_value",
             "places or pins the very buffer that it is given"),
 }  # fmt: skip
 

@@ -114,10 +114,10 @@ NOT_FLOATING_POINT = re.compile(
 
 
 def test_every_floating_point_primitive_is_classified():
-    """Covers what `import jax` defines. Pallas's primitives only occur inside its kernels."""
+    """Covers all of JAX that is imported, but for primitives that only occur inside kernels."""
     names = set()
     for module in [m for m in list(sys.modules) if m.startswith("jax._src")]:
-        if not re.search("pallas|tpu_custom_call|state.indexing", module):
+        if not re.search("pallas|thunky|tpu_custom_call|state.indexing", module):
             items = list(vars(sys.modules[module]).values())
             names |= {item.name for item in items if issubclass(type(item), Primitive)}
     assert {"dot_general", "exp", "scan", "cholesky"} <= names
