@@ -53,7 +53,9 @@ def plan(
             rounded.add(slot(x))
             if not (x.step and x.step.saves):  # Nothing else needs what `x` was made from.
                 rectified = slot(x)
-    saved = tuple(slot(op) for op in ops if _is_statistic(op))
+    # XLA fuses a softmax before a matmul into one kernel, unless its statistics have other users.
+    softmax = dtype in NARROW and any(op.primitive is lax.reduce_max_p for op in ops)
+    saved = () if softmax else tuple(slot(op) for op in ops if _is_statistic(op))
     return Plan(program, dtype, saved, frozenset(rounded), rectified, centred)
 
 
