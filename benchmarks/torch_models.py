@@ -109,6 +109,8 @@ def step(
     params, batch = convert(config, params, batch, device)
     loss_fn = functools.partial(LOSSES[name], config)
     if compiled:
+        # Making a cache key searches every module, and Haiku raises there if Flax is absent.
+        torch.compiler.config.force_disable_caches = True
         loss_fn = torch.compile(loss_fn)
     torch.backends.cudnn.benchmark = True  # XLA autotunes its convolutions too.
     leaves = jax.tree.leaves(params)
