@@ -26,8 +26,8 @@ demo: $(VENVS)/demo/installed  ## Train a small GPT in mixed precision
 test: $(VENVS)/test/installed  ## Run the tests and the doctests
 	$(<D)/bin/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
-test-torchao: $(VENVS)/torchao/installed  ## Compare the FP8 recipes with torchao's
-	$(<D)/bin/python -m pytest -q tests/formats/test_torchao.py $(ARGS)
+test-torchao: $(VENVS)/torchao/installed  ## Compare the FP8 recipes and the benchmark with torch
+	$(<D)/bin/python -m pytest -q tests/formats/test_torchao.py tests/benchmarks/test_models.py $(ARGS)
 
 lint: $(VENVS)/lint/installed  ## Run ruff on everything and mypy on the package
 	$(<D)/bin/ruff check .
