@@ -273,14 +273,3 @@ def forget_jvp_result(params: dict[str, Any]) -> None:
     for store in params["subfuns"][1].stores:
         if store is not None:
             store.reset()
-
-
-# Control flow
-
-
-def scan_counts(eqn: Any) -> tuple[int, int]:
-    """Returns how many constants and carries a scan has. `num_consts` goes with JAX 0.10."""
-    if "num_consts" in eqn.params:
-        return eqn.params["num_consts"], eqn.params["num_carry"]
-    consts, carry, _ = eqn.params["ft_in"].update(eqn.invars).unpack()
-    return len(list(consts)), len(list(carry))

@@ -97,7 +97,7 @@ class Replay:
         return jax.jit(body, in_shardings=ins, out_shardings=outs)(list(args), seen)
 
     def _scan(self, eqn: JaxprEqn, plans: list[Plan], args: Sequence[Any], seen: Maxima) -> Result:
-        consts, carries = _compat.scan_counts(eqn)
+        consts, carries = _compat.scan_arity(eqn.params)
         params = eqn.params
 
         def body(state: Any, slices: Any) -> Any:

@@ -16,10 +16,10 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 from autoprec import _compat
 from autoprec._formats.primitive import matmul_p
 from autoprec._formats.scaled_product import ScaledProduct
+from autoprec._policy import safety
 
 # These run their one jaxpr on their operands.
 CALLS = (_compat.JIT, _compat.CHECKPOINT, *_compat.CUSTOM_RULES, "closed_call", "shard_map")
-_MATMULS = ("dot_general", "conv_general_dilated", "ragged_dot")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +132,7 @@ def _follow(
 
 def _derived(eqn: JaxprEqn, operands: Origins, aval: Any) -> Origin | None:
     """A result takes after its largest operand, so a masked or normalised weight keeps its name."""
-    if eqn.primitive is matmul_p or eqn.primitive.name.startswith(_MATMULS):
+    if eqn.primitive is matmul_p or safety.lookup(eqn.primitive.name).kind == safety.MATMUL:
         return _ACTIVATION
     floats: list[tuple[Origin, Any]] = [
         (origin, var.aval)
@@ -156,7 +156,7 @@ def _size(aval: Any) -> float:
 def _follow_scan(
     eqn: JaxprEqn, operands: Origins, lengths: tuple[int, ...]
 ) -> tuple[list[Plan], Origins]:
-    consts, carries = _compat.scan_counts(eqn)
+    consts, carries = _compat.scan_arity(eqn.params)
     depth = len(lengths)
 
     def sliced(x: Origin) -> Origin:

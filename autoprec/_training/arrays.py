@@ -1,4 +1,4 @@
-"""Small operations on trees of arrays, and on values that may or may not be traced."""
+"""Small operations on trees of arrays."""
 
 import contextlib
 import functools
@@ -11,11 +11,6 @@ import jax.numpy as jnp
 
 from autoprec._engine.context import autocast
 from autoprec._policy.dtypes import BF16, F32, FP16
-
-
-def is_traced(x: Any) -> bool:
-    """Returns whether `x` stands for a value under a JAX transformation."""
-    return isinstance(x, jax.core.Tracer)
 
 
 def is_narrow(x: Any) -> bool:

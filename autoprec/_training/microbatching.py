@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from autoprec._engine.values import is_tracer
 from autoprec._policy.dtypes import F32
-from autoprec._training.arrays import as_written, is_traced, widen
+from autoprec._training.arrays import as_written, widen
 from autoprec._training.window import check_weight, weigh
 
 _FIX = "Pass arguments that are not batched by keyword, or name the batch with batch_argnums=."
@@ -99,7 +100,7 @@ def average(
 def _scan(body: Callable[[Any, Any], Any], carry: Any, batch: Batch) -> tuple[Any, Any]:
     """`lax.scan` over the indices, except that an eager call does not compile `body` each time."""
     indices = jnp.arange(batch.count)
-    if any(map(is_traced, jax.tree.leaves((carry, indices, batch.split)))):
+    if any(map(is_tracer, jax.tree.leaves((carry, indices, batch.split)))):
         return lax.scan(body, carry, indices)
     ys = []
     for index in indices:

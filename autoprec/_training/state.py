@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from autoprec._training.arrays import as_written, is_traced, select
+from autoprec._engine.values import is_tracer
+from autoprec._training.arrays import as_written, select
 from autoprec._training.loss_scale import LossScale, adjust, starting_point
 from autoprec._training.storage import Remainders
 from autoprec._training.window import Window
@@ -171,7 +172,7 @@ def warn_if_stuck(progress: Progress) -> None:
     the step out of the compilation cache and of `jax.export`.
     """
     arrays = progress.skipped_at_floor, progress.loss_scale
-    if any(map(is_traced, arrays)):
+    if any(map(is_tracer, arrays)):
         return
     skips, scale = (np.asarray(x.addressable_data(0)) for x in arrays)
     if skips.max() >= STUCK_AFTER:

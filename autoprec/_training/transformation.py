@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from autoprec._engine.values import is_tracer
 from autoprec._policy.dtypes import F32, FP16, parse_dtype, squash, suggest
 from autoprec._policy.policy import PolicyLike, get_policy, uses_fp16
 from autoprec._training import checks
-from autoprec._training.arrays import all_finite, as_written, check_count, is_traced, select, widen
+from autoprec._training.arrays import all_finite, as_written, check_count, select, widen
 from autoprec._training.loss_scale import LossScale, LossScaleLike, get_loss_scale, is_auto
 from autoprec._training.state import OptimizerState, Progress, warn_if_stuck
 from autoprec._training.storage import ROUNDINGS, Storage
@@ -189,6 +190,6 @@ def _no_change(like: Any) -> optax.Updates:
 
 def _branch(condition: jax.Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
     """`lax.cond`, except that an eager call does not compile both branches each time."""
-    if is_traced(condition):
+    if is_tracer(condition):
         return lax.cond(condition, if_true, if_false)
     return if_true() if condition else if_false()

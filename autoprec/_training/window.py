@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from autoprec._engine.values import is_tracer
 from autoprec._policy.dtypes import F32
-from autoprec._training.arrays import is_traced, widen
+from autoprec._training.arrays import widen
 
 
 class Window(NamedTuple):
@@ -49,7 +50,7 @@ def check_weight(weight: Any, name: str) -> jax.Array:
     fix = "Give one number for the micro-batch, such as its count of tokens."
     if jnp.shape(weight) != ():
         raise ValueError(f"{name} has the shape {jnp.shape(weight)}, so it is no scalar. {fix}")
-    if not is_traced(weight) and not 0 <= float(weight) < np.inf:
+    if not is_tracer(weight) and not 0 <= float(weight) < np.inf:
         raise ValueError(f"{name} is {weight}, but must be finite and not negative. {fix}")
     weight = jnp.asarray(weight, F32)
     return jnp.where(weight < 0, jnp.nan, weight)
