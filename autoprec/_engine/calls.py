@@ -65,7 +65,6 @@ def _can_defer(interpreter: Interpreter, request: Request) -> bool:
         and summary.cheap
         and interpreter.is_unobserved(request.site)
         and not interpreter.deferring
-        and policy.activation_dtype == F32
         and not policy.ops
         and _compat.is_library(jaxpr)
         and not any(value.shared for value in request.operands)

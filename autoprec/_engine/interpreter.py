@@ -109,6 +109,7 @@ class Interpreter(Emitter):
             return self.run_jaxpr(jax.jit(jax.nn.relu).trace(pooled[0].aval).jaxpr, pooled, site)
         narrow = site.policy.activation_dtype
         if _is_narrow_sum(request, entry):
+            self.deferring = False  # What follows must start from the narrow sum.
             settled = [self.settle(value, site, narrow, narrow=True) for value in operands]
             request = request._replace(operands=settled)
             return self.emit(request, safety.OTHER, narrow, request.result_avals())

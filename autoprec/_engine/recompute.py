@@ -39,6 +39,7 @@ def settle(
     """
     if value.step is None or value.dtype not in CASTABLE:
         return value
+    shares = checkpoint and not labelled
     checkpoint = checkpoint and value.step.saves
     if not checkpoint and activation_dtype == F32:
         return value
@@ -57,14 +58,12 @@ def settle(
         program, names = _label(program, chain.ops)
     with _compat.located(None, names), jax.named_scope(marks.RECOMPUTE):
         arrays = [source.read(source.stored_dtype) for source in chain.inputs]
-
-        def run(*arrays: Any) -> Any:
-            return cast(replay.run(program, arrays), dtype)
-
-        if not checkpoint:
-            data = run(*arrays)
-        elif any(op.callee and op.callee.key is None for op in chain.ops):
-            data = jax.checkpoint(run)(*arrays)  # No cache or deferred rule may hold its closures.
+        run = functools.partial(_replay, program, dtype)
+        if any(op.callee and op.callee.key is None for op in chain.ops):
+            # No cache or deferred rule may hold its closures.
+            data = (jax.checkpoint(run) if checkpoint else run)(*arrays)
+        elif not checkpoint:
+            data = _shared_replay(program, dtype, *arrays) if shares else run(*arrays)
         else:
             plan = planning.plan(program, chain.ops, narrow, chain.slot, dtype)
             computed, data = (backward.recomputing if labelled else _shared)(plan)(*arrays)
@@ -72,6 +71,13 @@ def settle(
                 value.shared = Value(computed, value.aval, activation=value.activation)
     value.settled[key] = Value(data, value.aval, activation=value.activation)
     return value.settled[key]
+
+
+def _replay(program: Program, dtype: np.dtype, *arrays: Any) -> Any:
+    return cast(replay.run(program, arrays), dtype)
+
+
+_shared_replay = jax.jit(_replay, static_argnums=(0, 1))
 
 
 @functools.lru_cache(maxsize=512)
