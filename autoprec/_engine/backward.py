@@ -7,6 +7,7 @@ derivative rule of its own, in which only the saved arrays are behind a barrier.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from autoprec import _compat
 from autoprec._engine import marks, replay
 from autoprec._engine.replay import Program, Slot
 from autoprec._engine.values import CASTABLE, NARROW, cast, dtype_of
@@ -34,6 +36,7 @@ class Plan(NamedTuple):
         centred: For each `(x - mean) * gain` whose last two have one small shape, the
             difference and the product. The mean's gradient is `-gain * sum(g)`, which shares its
             sum with a bias's, where autodiff would make another pass for `-sum(g * gain)`.
+        rebuilt: Whether a matmul's backward pass should `rebuild` the result, and not save it.
     """
 
     program: Program
@@ -42,10 +45,14 @@ class Plan(NamedTuple):
     rounded: frozenset[Slot]
     rectified: Slot | None
     centred: tuple[tuple[Slot, Slot], ...]
+    rebuilt: bool
 
 
-def recomputing(plan: Plan) -> Callable[..., tuple[Any, Any]]:
-    """Returns a function from the chain's inputs to its result, as computed and in `plan.dtype`."""
+def recomputing(plan: Plan) -> Callable[..., tuple[Any, Any, dict[Slot, Any]]]:
+    """Returns a function of the chain's inputs.
+
+    It gives the result as computed, the result in `plan.dtype`, and what else `rebuild` needs.
+    """
 
     @jax.jit
     def forward(arrays: Sequence[Any]) -> tuple[tuple[Any, Any], dict[Slot, Any]]:
@@ -57,8 +64,9 @@ def recomputing(plan: Plan) -> Callable[..., tuple[Any, Any]]:
         return (result, operand), saved
 
     @jax.custom_jvp
-    def recomputed(*arrays: Any) -> tuple[Any, Any]:
-        return forward(arrays)[0]
+    def recomputed(*arrays: Any) -> tuple[Any, Any, dict[Slot, Any]]:
+        (result, operand), saved = forward(arrays)
+        return result, operand, saved if plan.rebuilt else {}
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
         results, saved = forward(primals)
@@ -68,10 +76,26 @@ def recomputing(plan: Plan) -> Callable[..., tuple[Any, Any]]:
             tangent = derivative(primals, saved, results[1], moving)
             narrow = cast(tangent, plan.dtype)
             # This keeps XLA from widening a matmul's gradient before it transposes or stores it.
-            return results, (tangent, _hide(narrow) if plan.dtype in NARROW else narrow)
+            narrow = _hide(narrow) if plan.dtype in NARROW else narrow
+        needed = saved if plan.rebuilt else {}
+        # `rebuild` takes only their values, and derives their tangents itself.
+        zeros = {slot: SymbolicZero(jax.typeof(x).to_tangent_aval()) for slot, x in needed.items()}
+        return (*results, needed), (tangent, narrow, zeros)
 
     recomputed.defjvp(jvp, symbolic_zeros=True)
     return recomputed
+
+
+def rebuild(plan: Plan, arrays: Sequence[Any], saved: dict[Slot, Any]) -> Any:
+    """Returns the chain's result in `plan.dtype` once more, for a backward pass."""
+
+    def edit(slot: Slot, array: Any, _: Sequence[Any]) -> Any:
+        return _standing_in(saved[slot], array) if slot in saved else array
+
+    # The ops' scopes are relative to the chain's place, not to the caller's.
+    steps = (dataclasses.replace(x, names=_compat.NO_NAMES) for x in plan.program.instructions)
+    program = plan.program._replace(instructions=tuple(steps))
+    return cast(replay.run(program, list(map(_hide, arrays)), edit), plan.dtype)
 
 
 def _tangent(

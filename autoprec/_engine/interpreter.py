@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import jax
 from jax.extend.core import Literal, Primitive
 
 from autoprec import _compat
-from autoprec._engine import calls, chains, decisions, programs
+from autoprec._engine import calls, chains, decisions, programs, rebuilding
 from autoprec._engine.emitter import Emitter, Request
 from autoprec._engine.region import Site
 from autoprec._engine.values import CASTABLE, NARROW, Value
@@ -86,10 +85,15 @@ class Interpreter(Emitter):
         lhs, rhs = (self.settle(v, site, dtype, narrow=dtype in NARROW) for v in operands[:2])
         operands[0].consumed = operands[1].consumed = True
         report = site.region.report
-        run = functools.partial(report.matmul, format) if report and report.matmul else format.run
         activation = any(matmul.activations) or mark.rule == safety.COMPUTE
         with jax.named_scope(mark):
-            product = run(matmul, lhs.read(dtype), rhs.read(dtype))
+            if report and report.matmul:
+                product = report.matmul(format, matmul, lhs.read(dtype), rhs.read(dtype))
+            elif rebuilding.applies(format, matmul, (lhs, rhs)):
+                labelled = report is not None
+                product = rebuilding.product(format, matmul, (lhs, rhs), mark, labelled=labelled)
+            else:
+                product = format.run(matmul, lhs.read(dtype), rhs.read(dtype))
             result = Value(product, declared[0], activation=activation and not site.differentiated)
             if report is not None:
                 # This cast narrows the gradient, and should name the matmul, not a consumer.

@@ -25,6 +25,7 @@ def plan(
     narrow: set[Op],
     slot: Callable[[Op | Value], Slot],
     dtype: np.dtype,
+    activation_dtype: np.dtype,
 ) -> Plan:
     """Returns how to differentiate a chain.
 
@@ -34,6 +35,7 @@ def plan(
         narrow: Those that run in 16 bits.
         slot: Finds an op's result, or a value, in `program`.
         dtype: The dtype in which its consumer reads it.
+        activation_dtype: The dtype of its safe ops.
     """
     wide = [op for op in ops if op not in narrow]
     uses = collections.Counter(operand for op in ops for operand in op.operands)
@@ -56,7 +58,9 @@ def plan(
     # XLA fuses a softmax before a matmul into one kernel, unless its statistics have other users.
     softmax = dtype in NARROW and any(op.primitive is lax.reduce_max_p for op in ops)
     saved = () if softmax else tuple(slot(op) for op in ops if _is_statistic(op))
-    return Plan(program, dtype, saved, frozenset(rounded), rectified, centred)
+    # Given its statistics, a norm is one cheap pass over a 16-bit array that is saved anyway.
+    rebuilt = bool(saved) and rectified is None and activation_dtype in NARROW
+    return Plan(program, dtype, saved, frozenset(rounded), rectified, centred, rebuilt)
 
 
 def _is_statistic(op: Op) -> bool:

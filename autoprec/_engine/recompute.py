@@ -53,6 +53,7 @@ def settle(
     for op in chain.ops:
         for operand in op.operands:
             operand.replayed = True
+    origin = None
     program, names = chain.program(narrow, activation_dtype), _compat.name_stack()
     if labelled:
         program, names = _label(program, chain.ops)
@@ -65,11 +66,13 @@ def settle(
         elif not checkpoint:
             data = _shared_replay(program, dtype, *arrays) if shares else run(*arrays)
         else:
-            plan = planning.plan(program, chain.ops, narrow, chain.slot, dtype)
-            computed, data = (backward.recomputing if labelled else _shared)(plan)(*arrays)
+            plan = planning.plan(program, chain.ops, narrow, chain.slot, dtype, activation_dtype)
+            computed, data, saved = (backward.recomputing if labelled else _shared)(plan)(*arrays)
+            origin = (plan, (arrays, saved)) if plan.rebuilt else None
             if not narrow:
                 value.shared = Value(computed, value.aval, activation=value.activation)
     value.settled[key] = Value(data, value.aval, activation=value.activation)
+    value.settled[key].origin = origin
     return value.settled[key]
 
 

@@ -14,6 +14,7 @@ from autoprec import _compat
 from autoprec._policy.dtypes import BF16, F32, FP16
 
 if TYPE_CHECKING:
+    from autoprec._engine.backward import Plan
     from autoprec._engine.chains import Step
 
 NARROW = frozenset((BF16, FP16))
@@ -52,13 +53,14 @@ class Value:
         reduced: Whether it is a reduction of such a widened value.
         settled: Copies made by replaying its chain, by dtype.
         shared: The last of those before its cast, for a skip connection to continue from.
+        origin: For a copy that need not be saved, its plan and the arrays that rebuild it.
         replayed: Whether it is inside a chain that has been emitted again.
         consumed: Whether a matmul has read it.
     """
 
     __slots__ = (
-        "_typed", "_used", "_wide", "activation", "aval", "consumed", "data", "dtype", "reduced",
-        "replayed", "settled", "shared", "step", "widened_from",
+        "_typed", "_used", "_wide", "activation", "aval", "consumed", "data", "dtype", "origin",
+        "reduced", "replayed", "settled", "shared", "step", "widened_from",
     )  # fmt: skip
 
     def __init__(self, data: Any, aval: Any = None, *, activation: bool = False) -> None:
@@ -72,6 +74,7 @@ class Value:
         self.reduced = False
         self.settled: dict[Any, Value] = {}
         self.shared: Value | None = None
+        self.origin: tuple[Plan, Any] | None = None
         self.replayed = self.consumed = False
         self._wide: Any = None
         self._used = False
