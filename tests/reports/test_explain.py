@@ -36,13 +36,14 @@ def residual_bytes(loss, params, *args):
     return sum(aval.size * aval.dtype.itemsize for aval in saved)
 
 
+@pytest.mark.parametrize("activation_dtype", ["f32", "bf16"])
 @pytest.mark.parametrize("name", MODELS)
-def test_totals_agree_with_an_independent_count(name):
+def test_totals_agree_with_an_independent_count(name, activation_dtype):
     model = MODELS[name]()
     shapes = model.shapes()
     head = "logits" if name == "haiku_resnet18" else "head"  # Wide, so that the share is not 1.
-    rules = {head: "f32"}
-    loss = autoprec.autocast(autoprec.get_policy("bf16", modules=rules))(model.loss)
+    policy = autoprec.get_policy("bf16", modules={head: "f32"}, activation_dtype=activation_dtype)
+    loss = autoprec.autocast(policy)(model.loss)
     report = autoprec.explain(jax.grad(loss))(shapes)
     assert_totals_agree(report, jaxprs.trace(jax.grad(loss), shapes))
     assert {op.module.split("/")[-1] for op in report.wide_matmuls} == {head}
