@@ -43,4 +43,5 @@ def of_results(results: Results) -> Iterator[Target]:
         for figure, limit in zip(FIGURES, limits, strict=True):
             yield from ratio(*key, figure, limit)
     for model in dict.fromkeys(model for model, _ in results):
-        yield from ratio(model, "autoprec", "float32", "trace", TRACE_RATIO)
+        for row in ("autoprec", "autoprec_bf16_activations"):
+            yield from ratio(model, row, "float32", "trace", TRACE_RATIO)
