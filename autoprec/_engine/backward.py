@@ -70,10 +70,9 @@ def recomputing(plan: Plan) -> Callable[..., tuple[Any, Any, dict[Slot, Any]]]:
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
         results, saved = forward(primals)
-        moving = {i: x for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)}
         derivative = jax.checkpoint(functools.partial(_tangent, plan), prevent_cse=False)
         with jax.named_scope(marks.RECOMPUTE):
-            tangent = derivative(primals, saved, results[1], moving)
+            tangent = derivative(primals, saved, results[1], nonzero(tangents))
             narrow = cast(tangent, plan.dtype)
             # This keeps XLA from widening a matmul's gradient before it transposes or stores it.
             narrow = _hide(narrow) if plan.dtype in NARROW else narrow
@@ -119,10 +118,21 @@ def _tangent(
             array = _standing_in(cast(saved[slot], array.dtype), array)
         return _with_rounded_gradient(plan.dtype, array) if slot in plan.rounded else array
 
-    def chain(moved: dict[int, Any]) -> Any:
-        return replay.run(plan.program, [moved.get(i, x) for i, x in enumerate(arrays)], edit)
+    return partial_tangent(lambda *inputs: replay.run(plan.program, inputs, edit), arrays, moving)
 
-    return jax.jvp(chain, ({i: arrays[i] for i in moving},), (moving,))[1]
+
+def nonzero(tangents: Sequence[Any]) -> dict[int, Any]:
+    """Returns the tangents that are not symbolic zeros, by position."""
+    return {i: x for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)}
+
+
+def partial_tangent(fn: Callable[..., Any], arrays: Sequence[Any], moving: dict[int, Any]) -> Any:
+    """Returns the tangent of `fn(*arrays)`, holding constant the arrays with none in `moving`."""
+
+    def of_moved(moved: dict[int, Any]) -> Any:
+        return fn(*(moved.get(i, x) for i, x in enumerate(arrays)))
+
+    return jax.jvp(of_moved, ({i: arrays[i] for i in moving},), (moving,))[1]
 
 
 def _hide(array: Any) -> Any:

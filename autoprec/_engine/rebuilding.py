@@ -11,7 +11,6 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
-from jax.custom_derivatives import SymbolicZero
 
 from autoprec._engine import backward, marks
 from autoprec._engine.values import Value
@@ -56,10 +55,9 @@ def _run(what: _Product, operands: tuple[Any, ...], origins: tuple[Any, ...]) ->
 
     def jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
         kept = [x if origin is None else origin for x, origin in zip(*primals, strict=True)]
-        moving = {i: x for i, x in enumerate(tangents[0]) if not isinstance(x, SymbolicZero)}
         derivative = jax.checkpoint(functools.partial(_tangent, what), prevent_cse=False)
         with jax.named_scope(what.mark):
-            return run(*primals[0]), derivative(kept, moving)
+            return run(*primals[0]), derivative(kept, backward.nonzero(tangents[0]))
 
     multiply.defjvp(jvp, symbolic_zeros=True)
     return multiply(operands, origins)
@@ -76,8 +74,5 @@ def _tangent(what: _Product, kept: Sequence[Any], moving: dict[int, Any]) -> Any
             x if plan is None else backward.rebuild(plan, *x)
             for plan, x in zip(what.plans, kept, strict=True)
         ]
-
-    def run(moved: dict[int, Any]) -> Any:
-        return what.format.run(what.matmul, *(moved.get(i, x) for i, x in enumerate(operands)))
-
-    return jax.jvp(run, ({i: operands[i] for i in moving},), (moving,))[1]
+    run = functools.partial(what.format.run, what.matmul)
+    return backward.partial_tangent(run, operands, moving)

@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 from autoprec import autocast, get_policy
 from tests import jaxprs
+from tests.engine.test_recompute import count, saved_bytes
 from tests.engine.transforms import normal, relative_error
 
 ROWS, WIDTH = 128, 32
@@ -29,13 +30,11 @@ def model(params, x, product=PRODUCTS["left"]):
 
 def saved_activations(f):
     """How many arrays of the activations' size the pullback reads."""
-    pullback = jax.eval_shape(lambda *args: jax.vjp(f, *args)[1], PARAMS, X)
-    used = jax.jit(lambda pullback: pullback(jnp.float32(1))).lower(pullback).compile()
-    return used.memory_analysis().argument_size_in_bytes // (2 * X.size)
+    return saved_bytes(f, PARAMS, X) // (2 * X.size)
 
 
 def matmuls(f):
-    return len(jaxprs.eqns(jaxprs.trace(jax.grad(f), PARAMS, X), "dot_general"))
+    return count(jax.grad(f), "dot_general", PARAMS, X)
 
 
 def assert_close(actual, expected):
