@@ -14,7 +14,7 @@ $(error PYTHON=$(PYTHON) is not Python 3.11 or newer. Name one, as in: make PYTH
 endif
 VENVS := .venvs/py$(PYTHON_VERSION)-jax$(or $(JAX),-newest)
 
-.PHONY: help demo test test-torchao test-h100 lint bench clean
+.PHONY: help demo test test-torchao test-h100 lint bench check-costs clean
 .PRECIOUS: $(VENVS)/%/installed
 
 help:  ## List the targets
@@ -36,6 +36,9 @@ lint: $(VENVS)/lint/installed  ## Run ruff on everything and mypy on the package
 
 bench: $(VENVS)/bench/installed  ## Compare with hand-placed casts, compiled for an H100 (Linux)
 	JAX_PLATFORMS=cpu $(<D)/bin/python benchmarks/run.py $(ARGS)
+
+check-costs: $(VENVS)/bench/installed  ## Fail if an H100 compile misses a cost target (Linux)
+	JAX_PLATFORMS=cpu $(<D)/bin/python -m benchmarks.check_costs $(ARGS)
 
 test-h100: $(VENVS)/bench/installed  ## Check an H100 compile's rounding and FP8 kernels (Linux)
 	JAX_PLATFORMS=cpu $(<D)/bin/python -m tests.training.h100_rounding
