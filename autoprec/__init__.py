@@ -1,9 +1,9 @@
 """Automatic mixed precision for JAX."""
 
 from autoprec import flags
+from autoprec._blocks.context import autocast, current_policy
+from autoprec._cast.misses import AutocastWarning
 from autoprec._delayed.wrapper import delayed_scaling
-from autoprec._engine.context import autocast, current_policy
-from autoprec._engine.misses import AutocastWarning
 from autoprec._frameworks import transform, transform_with_state
 from autoprec._policy.fp8 import FP8, Scaled
 from autoprec._policy.policy import Policy, get_policy

@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 from jax.sharding import PartitionSpec
 
-from autoprec import _compat
+from autoprec import _jax
 from autoprec._delayed.sites import Plan, Site
 from autoprec._formats.scaling import widen
 
@@ -45,16 +45,16 @@ class Replay:
         return results, _largest_over(seen, axes)
 
     def _jaxpr(self, closed: Any, plan: Plan, args: Sequence[Any], seen: Maxima) -> Result:
-        jaxpr, consts = _compat.split_closed(closed)
+        jaxpr, consts = _jax.split_closed(closed)
         env = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
 
         def read(atoms: Sequence[Any]) -> list[Any]:
             return [atom.val if isinstance(atom, Literal) else env[atom] for atom in atoms]
 
-        outer = _compat.name_stack()
+        outer = _jax.name_stack()
         for number, eqn in enumerate(jaxpr.eqns):
             operands, step, source = read(eqn.invars), plan.get(number), eqn.source_info
-            with _compat.located(source.traceback, outer + source.name_stack), eqn.ctx.manager:
+            with _jax.located(source.traceback, outer + source.name_stack), eqn.ctx.manager:
                 if step is None:
                     out = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
                     results = out if eqn.primitive.multiple_results else [out]
@@ -88,7 +88,7 @@ class Replay:
         def body(args: Sequence[Any], seen: Maxima) -> Result:
             return self._jaxpr(eqn.params["jaxpr"], plans[0], args, seen)
 
-        if _compat.is_plain_jit(eqn.primitive, eqn.params):
+        if _jax.is_plain_jit(eqn.primitive, eqn.params):
             return body(args, seen)
         ins, outs = (
             ([s if isinstance(s, jax.sharding.Sharding) else None for s in eqn.params[name]], None)
@@ -97,7 +97,7 @@ class Replay:
         return jax.jit(body, in_shardings=ins, out_shardings=outs)(list(args), seen)
 
     def _scan(self, eqn: JaxprEqn, plans: list[Plan], args: Sequence[Any], seen: Maxima) -> Result:
-        consts, carries = _compat.scan_arity(eqn.params)
+        consts, carries = _jax.scan_arity(eqn.params)
         params = eqn.params
 
         def body(state: Any, slices: Any) -> Any:

@@ -13,13 +13,13 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
-from autoprec import _compat
+from autoprec import _jax
 from autoprec._formats.primitive import matmul_p
 from autoprec._formats.scaled_product import ScaledProduct
 from autoprec._policy import safety
 
 # These run their one jaxpr on their operands.
-CALLS = (_compat.JIT, _compat.CHECKPOINT, *_compat.CUSTOM_RULES, "closed_call", "shard_map")
+CALLS = (_jax.JIT, _jax.CHECKPOINT, *_jax.CUSTOM_RULES, "closed_call", "shard_map")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +70,7 @@ def find_sites(
     jaxpr: Any, inputs: Origins, lengths: tuple[int, ...] = (), constants: Origins = ()
 ) -> tuple[Plan, Origins]:
     """Returns the sites of `jaxpr` and the origins of its results, inside scans of `lengths`."""
-    jaxpr, _ = _compat.split_closed(jaxpr)
+    jaxpr, _ = _jax.split_closed(jaxpr)
     origins = dict(zip(jaxpr.invars, inputs, strict=True))
     origins.update(zip(jaxpr.constvars, constants, strict=False))
     plan: Plan = {}
@@ -156,7 +156,7 @@ def _size(aval: Any) -> float:
 def _follow_scan(
     eqn: JaxprEqn, operands: Origins, lengths: tuple[int, ...]
 ) -> tuple[list[Plan], Origins]:
-    consts, carries = _compat.scan_arity(eqn.params)
+    consts, carries = _jax.scan_arity(eqn.params)
     depth = len(lengths)
 
     def sliced(x: Origin) -> Origin:

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from autoprec._engine.context import add_hook
+from autoprec._blocks.context import add_hook
 from autoprec._frameworks import calls, linen, wrapping
 from autoprec._frameworks.haiku_transform import transform, transform_with_state
 from autoprec._policy.policy import Policy

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 import jax
 
-from autoprec._engine.context import current_policy, module_region
-from autoprec._engine.trees import cast_tree
+from autoprec._blocks.context import current_policy, module_region
+from autoprec._cast.trees import cast_tree
 from autoprec._policy.matching import glob_matches, matching_rules
 from autoprec._policy.policy import Policy
 

@@ -10,8 +10,8 @@ import haiku as hk
 import jax
 import numpy as np
 
-from autoprec._engine.context import autocast, current_policy
-from autoprec._engine.trees import cast_tree
+from autoprec._blocks.context import autocast, current_policy
+from autoprec._cast.trees import cast_tree
 from autoprec._frameworks import calls
 from autoprec._frameworks import haiku_float32 as float32
 from autoprec._frameworks import haiku_internals as internals

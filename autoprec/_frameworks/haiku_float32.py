@@ -13,8 +13,8 @@ from typing import Any
 import haiku as hk
 import numpy as np
 
-from autoprec._engine import misses
-from autoprec._engine.trees import cast_tree, is_float
+from autoprec._cast import misses
+from autoprec._cast.trees import cast_tree, is_float
 from autoprec._frameworks import haiku_internals as internals
 from autoprec._policy.dtypes import BF16, F32, FP16
 

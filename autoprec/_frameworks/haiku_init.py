@@ -9,7 +9,7 @@ import dataclasses
 import functools
 from typing import Any
 
-from autoprec._engine.context import current_policy, module_region
+from autoprec._blocks.context import current_policy, module_region
 from autoprec._policy.dtypes import F32
 from autoprec._policy.policy import Policy
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import jax
 
-from autoprec._engine.context import autocast
+from autoprec._blocks.context import autocast
 from autoprec._frameworks.haiku_init import in_float32
 from autoprec._policy.policy import Policy, PolicyLike, get_policy
 

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from autoprec._engine import misses
-from autoprec._engine.context import current_policy
+from autoprec._blocks.context import current_policy
+from autoprec._cast import misses
 from autoprec._frameworks import calls
 
 # Linen's norms widen their own statistics, so it is enough to keep 16-bit activations out.

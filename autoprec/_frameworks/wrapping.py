@@ -15,7 +15,7 @@ from typing import Any
 import jax
 from jax.extend.source_info_util import transform_name_stack
 
-from autoprec._engine.context import current_policy
+from autoprec._blocks.context import current_policy
 from autoprec._frameworks import attribute_paths, calls
 
 _LIBRARIES = ("flax.nnx", "equinox")

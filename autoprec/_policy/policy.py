@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import jmp
@@ -19,6 +19,7 @@ PolicyLike: TypeAlias = "Policy | jmp.Policy | FP8 | str | np.dtype | type"
 
 _MULTI_PASS = ("bf16x3", "bf16x6")
 _FORMATS = (*NAMES.values(), *_MULTI_PASS, *RECIPES)
+_ATTENTIONS = ("auto", "cudnn", "blockwise", "written")
 _JMP_KEYS = {
     **dict.fromkeys(("p", "param", "params"), "param_dtype"),
     **dict.fromkeys(("c", "compute"), "compute"),
@@ -43,7 +44,12 @@ class Policy:
         param_dtype: If set, how Haiku stores new parameters.
         output_dtype: If set, the dtype of what a wrapped function or matched module returns.
         recompute: Whether the backward pass recomputes float32 pointwise values instead of
-            saving them.
+            saving them. False also turns off `"auto"` attention and `chunk_logits`.
+        attention: How attention runs: `"auto"`, `"cudnn"`, `"blockwise"`, `"written"`, or a
+            kernel with the signature of `jax.nn.dot_product_attention`.
+        chunk_logits: Whether a large head and its loss run a few rows at a time.
+        by_use: Whether the safety list also reads what a matmul is used for.
+        reduce_dtype: The dtype in which weights' gradients are summed across devices.
 
     >>> from autoprec import Policy
     >>> Policy("bfloat16", modules={"head": "float32"})
@@ -57,6 +63,11 @@ class Policy:
     param_dtype: np.dtype | None
     output_dtype: np.dtype | None
     recompute: bool
+    # A policy that version 0.1 pickled lacks these, and takes their defaults.
+    attention: str | Callable[..., Any] = "auto"
+    chunk_logits: bool = True
+    by_use: bool = True
+    reduce_dtype: np.dtype = F32
 
     def __init__(
         self,
@@ -68,9 +79,15 @@ class Policy:
         param_dtype: Any = None,
         output_dtype: Any = None,
         recompute: bool = True,
+        attention: str | Callable[..., Any] = "auto",
+        chunk_logits: bool = True,
+        by_use: bool = True,
+        reduce_dtype: Any = F32,
     ) -> None:
-        if not isinstance(recompute, bool):
-            raise TypeError(f"recompute={recompute!r} is not a bool. Pass True or False.")
+        switches = {"recompute": recompute, "chunk_logits": chunk_logits, "by_use": by_use}
+        for name, value in switches.items():
+            if not isinstance(value, bool):
+                raise TypeError(f"{name}={value!r} is not a bool. Pass True or False.")
         rules = {_pattern(key): _module_rule(value) for key, value in _pairs(modules, "modules")}
         fields = {
             "compute": _compute(compute),
@@ -79,7 +96,9 @@ class Policy:
             "activation_dtype": parse_dtype(activation_dtype, "activation_dtype"),
             "param_dtype": _optional_dtype(param_dtype, "param_dtype"),
             "output_dtype": _optional_dtype(output_dtype, "output_dtype"),
-            "recompute": recompute,
+            "attention": _attention(attention),
+            "reduce_dtype": parse_dtype(reduce_dtype, "reduce_dtype"),
+            **switches,
         }
         vars(self).update(fields)
 
@@ -102,8 +121,12 @@ class Policy:
         for name in ("param_dtype", "output_dtype"):
             if getattr(self, name) is not None:
                 parts.append(f"{name}={NAMES[getattr(self, name)]!r}")
-        if not self.recompute:
-            parts.append("recompute=False")
+        if self.attention != "auto":
+            parts.append(f"attention={getattr(self.attention, '__name__', repr(self.attention))}")
+        switches = ("recompute", "chunk_logits", "by_use")
+        parts += [f"{name}=False" for name in switches if not getattr(self, name)]
+        if self.reduce_dtype != F32:
+            parts.append(f"reduce_dtype={NAMES[self.reduce_dtype]!r}")
         return f"Policy({', '.join(parts)})"
 
 
@@ -115,8 +138,7 @@ def get_policy(policy: PolicyLike, **options: Any) -> Policy:
             an `FP8` recipe, or one of the names f32, bf16, fp16, bf16x3, bf16x6, fp8,
             fp8_rowwise, fp8_blockwise and mxfp8. A name or dtype sets the compute format only.
             Letter case and spaces don't matter.
-        **options: Any of `compute`, `modules`, `ops`, `activation_dtype`, `param_dtype`,
-            `output_dtype` and `recompute`; see `Policy`.
+        **options: Any of the fields of `Policy`.
 
     >>> import autoprec
     >>> autoprec.get_policy("compute=Half, output=f32", recompute=False)
@@ -151,6 +173,7 @@ def uses_fp16(policy: Policy) -> bool:
         policy.activation_dtype,
         policy.param_dtype,
         policy.output_dtype,
+        policy.reduce_dtype,
     )
     return FP16 in dtypes or any(uses_fp16(get_policy(rule)) for _, rule in policy.modules)
 
@@ -181,6 +204,17 @@ def _compute(value: Any) -> Compute:
         f"{value!r} is not a policy. Pass a name such as 'bf16', a dtype, or the result of "
         "autoprec.get_policy."
     )
+
+
+def _attention(value: Any) -> str | Callable[..., Any]:
+    fix = f"Use one of {', '.join(_ATTENTIONS)}, or a function like jax.nn.dot_product_attention."
+    if isinstance(value, str):
+        if squash(value) in _ATTENTIONS:
+            return squash(value)
+        raise ValueError(f"attention={value!r} is unknown.{suggest(value, _ATTENTIONS)} {fix}")
+    if not callable(value) or not isinstance(value, Hashable):
+        raise TypeError(f"attention={value!r} is neither a name nor a hashable function. {fix}")
+    return value
 
 
 def _optional_dtype(value: Any, what: str) -> np.dtype | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.extend.core import Primitive
 
-from autoprec import _compat
+from autoprec import _jax
 from autoprec._policy.dtypes import squash, suggest
 
 COMPUTE, FULL, ACTIVATION, KEEP = RULES = ("compute", "full", "activation", "keep")
@@ -194,7 +194,7 @@ def _primitive_name(text: str) -> str:
     for name in (text, squash(text), squash(text).replace("_", "-")):
         if name in SAFETY_LIST:
             return name
-    if text in _compat.primitive_names():
+    if text in _jax.primitive_names():
         return text
     raise ValueError(
         f"ops names {text!r}, which is not a JAX primitive.{suggest(squash(text), SAFETY_LIST)} "

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from autoprec import _compat
+from autoprec import _jax
 from autoprec._policy.policy import Policy, PolicyLike, get_policy
 from autoprec._reports import fp8, matmuls, walk
 from autoprec._reports.advice import recommended_scale, with_policy
@@ -132,7 +132,7 @@ def _notes(trials: Trials, explain_forward_only: bool) -> Iterator[str]:
     if not trials.is_finite:
         yield "The float32 run is not finite either, so no policy can mend it."
         for name, array in zip(call.names, call.arrays, strict=True):
-            if walk.is_float(array) and not np.isfinite(_compat.to_numpy(array)).all():
+            if walk.is_float(array) and not np.isfinite(_jax.to_numpy(array)).all():
                 yield f"{name} already holds inf or NaN."
                 break
     if call.as_written.has_backward:

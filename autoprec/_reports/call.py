@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from autoprec import _compat
-from autoprec._engine import context, marks
+from autoprec import _jax
+from autoprec._blocks import context
+from autoprec._cast import marks
 from autoprec._frameworks import wrapping
 from autoprec._policy.dtypes import F32
 from autoprec._policy.policy import Policy
@@ -196,7 +197,7 @@ class _Replace:
 
 def _trace(fn: Callable[..., list[list[Any]]], arrays: Sequence[Any]) -> Program:
     jaxpr, results = jax.make_jaxpr(fn, return_shape=True)(*arrays)
-    return Program(_compat.without_dead_code(jaxpr), results)
+    return Program(_jax.without_dead_code(jaxpr), results)
 
 
 def _argument_name(path: Any) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from autoprec import _compat
+from autoprec import _jax
 from autoprec._policy import safety
 from autoprec._reports.walk import Visit, bodies, is_narrow
 
@@ -84,7 +84,7 @@ def _running_totals(loop: JaxprEqn) -> Iterator[JaxprEqn]:
     """Yields each `carry + x` of a 16-bit carry. If x depends on the carry it is a residual."""
     if loop.primitive.name == "scan":
         (body,) = bodies(loop)
-        start, size = _compat.scan_arity(loop.params)
+        start, size = _jax.scan_arity(loop.params)
     else:
         body = loop.params["body_jaxpr"].jaxpr
         start, size = loop.params["body_nconsts"], len(body.outvars)

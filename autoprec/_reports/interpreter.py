@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from autoprec import _compat
+from autoprec import _jax
 from autoprec._policy import safety
 from autoprec._reports.place import Place
 
@@ -28,7 +28,7 @@ class Interpreter:
 
     def run(self, program: Any, args: Sequence[Any], place: Place = _TOP) -> list[Any]:
         """Returns the results of a jaxpr, closed or not."""
-        jaxpr, consts = _compat.split_closed(program)
+        jaxpr, consts = _jax.split_closed(program)
         env = dict(zip(jaxpr.constvars, consts, strict=True))
         env.update(zip(jaxpr.invars, args, strict=True))
         last_use = {var: eqn for eqn in jaxpr.eqns for var in eqn.invars if isinstance(var, Var)}
@@ -51,11 +51,11 @@ class Interpreter:
             return self.apply(eqn, place, args)
         if name in ("scan", "while", "cond", "shard_map"):
             return getattr(self, f"_{name}")(eqn, place, args)
-        (body,) = filter(_compat.is_jaxpr, eqn.params.values())
+        (body,) = filter(_jax.is_jaxpr, eqn.params.values())
         return self.run(body, args, place)
 
     def _scan(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
-        start, size = _compat.scan_arity(eqn.params)
+        start, size = _jax.scan_arity(eqn.params)
         consts, carry, xs = args[:start], args[start : start + size], args[start + size :]
         length = eqn.params["length"]
         if length == 0:
@@ -73,7 +73,7 @@ class Interpreter:
         carry, i = args[end:], 0
         while True:
             (going,) = self.run(eqn.params["cond_jaxpr"], [*args[:middle], *carry], place.at(i))
-            flags = _compat.to_numpy(going)
+            flags = _jax.to_numpy(going)
             if not flags.any():
                 return carry
             new = self.run(eqn.params["body_jaxpr"], [*args[middle:end], *carry], place.at(i))
@@ -82,7 +82,7 @@ class Interpreter:
             carry, i = new, i + 1
 
     def _cond(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
-        first, *others = np.unique(_compat.to_numpy(args[0]))
+        first, *others = np.unique(_jax.to_numpy(args[0]))
         results = self.run(eqn.params["branches"][first], args[1:], place)
         for index in others:  # Under shard_map, devices may disagree.
             other = self.run(eqn.params["branches"][index], args[1:], place)

@@ -10,8 +10,8 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from autoprec import _compat
-from autoprec._engine.marks import Mark, last_mark
+from autoprec import _jax
+from autoprec._cast.marks import Mark, last_mark
 from autoprec._frameworks.wrapping import ModulePath
 from autoprec._reports.probe import AsWritten
 
@@ -55,8 +55,8 @@ class Place:
     def enter(self, eqn: JaxprEqn) -> Place:
         """Returns the place of `eqn`, which belongs to a program held by the equation here."""
         stack = eqn.source_info.name_stack.stack
-        scopes = [entry.name for entry in stack if _compat.is_scope(entry)]
-        transforms = [entry.name for entry in stack if not _compat.is_scope(entry)]
+        scopes = [entry.name for entry in stack if _jax.is_scope(entry)]
+        transforms = [entry.name for entry in stack if not _jax.is_scope(entry)]
         labels = [name for name in transforms if isinstance(name, ModulePath)]
         recomputed = self.recomputed or _RECOMPUTED in scopes
         transposed = any(name == "transpose" and type(name) is str for name in transforms)
@@ -92,7 +92,7 @@ def _scope_path(eqn: JaxprEqn, scopes: list[str], backward: bool) -> tuple[str, 
     path = tuple(name for scope in filter(_names_a_module, scopes) for name in scope.split("/"))
     first, second = path[: len(path) // 2], path[len(path) // 2 :]
     # JAX repeats the scopes around a checkpoint when it transposes one.
-    repeats = backward and eqn.primitive.name in (_compat.CHECKPOINT, "add_any")
+    repeats = backward and eqn.primitive.name in (_jax.CHECKPOINT, "add_any")
     return first if repeats and first == second else path
 
 

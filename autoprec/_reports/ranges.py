@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from autoprec import _compat
+from autoprec import _jax
 
 # A float32 whose exponent field is e lies between _FLOOR[e] and twice that.
 _FLOOR = 2.0 ** (np.arange(255) - 127)
@@ -24,7 +24,7 @@ class Magnitudes:
 
     def add(self, array: Any) -> None:
         """Counts the values of `array`."""
-        values = np.abs(_compat.to_numpy(array).astype(np.float32, copy=False)).ravel()
+        values = np.abs(_jax.to_numpy(array).astype(np.float32, copy=False)).ravel()
         counts = np.bincount(values.view(np.uint32) >> 23, minlength=256)
         self.counts[1:] += counts[1:255]
         finite = values[np.isfinite(values)] if counts[255] else values

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from autoprec import _compat
+from autoprec import _jax
 from autoprec._policy import safety
 from autoprec._policy.dtypes import BF16, F32, FP16
 from autoprec._reports import fp8
@@ -99,19 +99,19 @@ class Reference(Watcher):
         measured = self.backward_order[key] = self.matmuls.setdefault(key, blank)
         measured.gradients[role].add(gradient)
         if role == "result" and (cast := fp8.scaling(measured.site.format, "gradients")):
-            measured.flushed.add(fp8.flushed(_compat.to_numpy(gradient), cast))
+            measured.flushed.add(fp8.flushed(_jax.to_numpy(gradient), cast))
         if measured.site.format.operand_dtype == FP16:
             self._note_fp16_gradient(measured.place, gradient)
 
     def _note_fp16_gradient(self, place: Place, gradient: Any) -> None:
-        values = np.abs(_compat.to_numpy(gradient))
+        values = np.abs(_jax.to_numpy(gradient))
         largest = float(values.max(initial=0, where=np.isfinite(values)))
         self.fp16_gradients[place.path] = max(self.fp16_gradients[place.path], largest)
 
 
 def squared_norm(array: Any) -> float:
     """Returns the sum of squares in float64, or inf if anything is not finite."""
-    values = _compat.to_numpy(array).ravel()
+    values = _jax.to_numpy(array).ravel()
     total = 0.0
     for start in range(0, values.size, 2**20):  # A float64 copy of a large array is a burden.
         part = np.abs(values[start : start + 2**20]).astype(np.float64)

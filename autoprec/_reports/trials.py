@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from autoprec import _compat
+from autoprec import _jax
 from autoprec._policy.policy import Policy
 from autoprec._reports.call import Call, Program
 from autoprec._reports.fp8 import run_first_step
@@ -124,7 +124,7 @@ def _grouped(program: Program, outputs: Sequence[Any]) -> list[list[np.ndarray]]
     remaining = iter(outputs)
     groups = [[next(remaining) for _ in group] for group in program.results]
     floats = [[x for x in group if isinstance(x, float) or is_float(x)] for group in groups]
-    return [[_compat.to_numpy(x) for x in group] for group in floats]
+    return [[_jax.to_numpy(x) for x in group] for group in floats]
 
 
 def _error(found: Sequence[np.ndarray], expected: Sequence[np.ndarray], scale: float = 1) -> float:

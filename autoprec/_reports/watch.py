@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from autoprec import _compat
+from autoprec import _jax
 from autoprec._policy import safety
 from autoprec._reports.interpreter import Interpreter
 from autoprec._reports.place import Place
@@ -81,10 +81,10 @@ def _spoilt_result(name: str, args: list[Any], results: list[Any]) -> list[Any]:
     if kind in (safety.MOVE, safety.REPEAT) or not args or name == "select_n":
         return []
     for result in filter(is_float, results):
-        finite = np.isfinite(values := _compat.to_numpy(result))
+        finite = np.isfinite(values := _jax.to_numpy(result))
         if finite.all():
             continue
-        operands = [_compat.to_numpy(x) for x in inputs]
+        operands = [_jax.to_numpy(x) for x in inputs]
         if kind in _ELEMENTWISE:
             # One operand may be a mask of -inf, which must not hide an overflow beside it.
             for operand in operands:

@@ -9,7 +9,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from autoprec._engine.context import autocast
+from autoprec._blocks.context import autocast
 from autoprec._policy.dtypes import BF16, F32, FP16
 
 

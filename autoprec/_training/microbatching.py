@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from autoprec._engine.values import is_tracer
+from autoprec._jax import is_tracer
 from autoprec._policy.dtypes import F32
 from autoprec._training.arrays import as_written, widen
 from autoprec._training.window import check_weight, weigh

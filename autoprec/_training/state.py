@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from autoprec._engine.values import is_tracer
+from autoprec._jax import is_tracer
 from autoprec._training.arrays import as_written, select
 from autoprec._training.loss_scale import LossScale, adjust, starting_point
 from autoprec._training.storage import Remainders

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from autoprec._engine.values import is_tracer
+from autoprec._jax import is_tracer
 from autoprec._policy.dtypes import F32
 from autoprec._training.arrays import widen
 

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 from jax.extend.core import jaxprs_in_params
 
-from autoprec import _compat
-from autoprec._engine.values import CASTABLE, NARROW, dtype_of
+from autoprec import _jax
+from autoprec._cast.values import CASTABLE, NARROW, dtype_of
 from autoprec._policy import safety
 from autoprec._policy.dtypes import F32
 
@@ -38,7 +38,7 @@ _rewrites: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKey
 
 def summarise(jaxpr: Any) -> Summary:
     """Returns what `jaxpr` holds."""
-    jaxpr, _ = _compat.split_closed(jaxpr)
+    jaxpr, _ = _jax.split_closed(jaxpr)
     if jaxpr not in _summaries:
         parts = [_summarise_eqn(eqn) for eqn in jaxpr.eqns]
         _summaries[jaxpr] = Summary(
@@ -62,10 +62,10 @@ def _summarise_eqn(eqn: Any) -> Summary:
             cheap=kind in safety.CHEAP_KINDS or (not floats and _makes_indices(eqn)),
         )
     inner = [summarise(jaxpr) for jaxpr in jaxprs_in_params(eqn.params)]
-    expression = name == _compat.CUSTOM_JVP or _compat.is_plain_jit(eqn.primitive, eqn.params)
+    expression = name == _jax.CUSTOM_JVP or _jax.is_plain_jit(eqn.primitive, eqn.params)
     return Summary(
         floats=floats or any(part.floats for part in inner),
-        plain=name not in _compat.CUSTOM_RULES and all(part.plain for part in inner),
+        plain=name not in _jax.CUSTOM_RULES and all(part.plain for part in inner),
         flat=expression and all(part.flat for part in inner),
         cheap=expression and all(part.cheap for part in inner),
     )
@@ -87,13 +87,13 @@ def rewrite_params(
     """
 
     def rewrite(item: Any) -> Any:
-        if type(item) is tuple and item and all(map(_compat.is_jaxpr, item)):
+        if type(item) is tuple and item and all(map(_jax.is_jaxpr, item)):
             return tuple(map(rewrite, item))
-        if not _compat.is_jaxpr(item):
+        if not _jax.is_jaxpr(item):
             return item
         cache = _rewrites.setdefault(item, {})
         if key not in cache:
-            cache[key] = _compat.retrace(item, lambda *args: run(item, args))
+            cache[key] = _jax.retrace(item, lambda *args: run(item, args))
         return cache[key]
 
     return {name: rewrite(item) for name, item in params.items()}
@@ -107,7 +107,7 @@ def widen_combiner(params: dict[str, Any]) -> dict[str, Any]:
     cache = _rewrites.setdefault(combiner, {})
     if "combiner" not in cache:
         avals = [var.aval.update(dtype=F32) for var in combiner.invars]
-        cache["combiner"] = _compat.retrace(
+        cache["combiner"] = _jax.retrace(
             combiner, lambda *args: jax.core.eval_jaxpr(combiner, (), *args), avals
         )
     return {**params, "update_jaxpr": cache["combiner"]}

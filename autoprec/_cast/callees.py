@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Literal, Primitive
 
-from autoprec import _compat
+from autoprec import _jax
 
 
 class Callee(NamedTuple):
@@ -41,8 +41,8 @@ def call(bound: Bound, *arrays: Any) -> Any:
 
 def identify(closed: Any, context: Hashable) -> Callee:
     """Returns the callee whose function is this jaxpr. `context` is all that its casts rest on."""
-    jaxpr, consts = _compat.split_closed(closed)
-    if consts or not _compat.is_library(jaxpr):
+    jaxpr, consts = _jax.split_closed(closed)
+    if consts or not _jax.is_library(jaxpr):
         return Callee()
     # JAX's own rules follow from the function that they are for.
     numbers = {var: number for number, var in enumerate(jaxpr.invars)}
@@ -64,7 +64,7 @@ def _is_relu(jaxpr: Any) -> bool:
     if len(jaxpr.eqns) != 1 or len(jaxpr.invars) != 1:
         return False
     [eqn] = jaxpr.eqns
-    if eqn.primitive.name == _compat.JIT:
-        return _is_relu(_compat.split_closed(eqn.params["jaxpr"])[0])
+    if eqn.primitive.name == _jax.JIT:
+        return _is_relu(_jax.split_closed(eqn.params["jaxpr"])[0])
     zeros = [atom for atom in eqn.invars if isinstance(atom, Literal) and atom.val == 0]
     return eqn.primitive.name == "max" and bool(zeros)

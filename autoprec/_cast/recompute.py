@@ -14,11 +14,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from autoprec import _compat
-from autoprec._engine import backward, marks, planning, replay
-from autoprec._engine.chains import Op
-from autoprec._engine.replay import Constant, Instruction, Program, Slot
-from autoprec._engine.values import CASTABLE, NARROW, Value, cast
+from autoprec import _jax
+from autoprec._cast import backward, marks, planning, replay
+from autoprec._cast.chains import Op
+from autoprec._cast.replay import Constant, Instruction, Program, Slot
+from autoprec._cast.values import CASTABLE, NARROW, Value, cast
 from autoprec._policy import safety
 from autoprec._policy.dtypes import F32
 
@@ -54,10 +54,10 @@ def settle(
         for operand in op.operands:
             operand.replayed = True
     origin = None
-    program, names = chain.program(narrow, activation_dtype), _compat.name_stack()
+    program, names = chain.program(narrow, activation_dtype), _jax.name_stack()
     if labelled:
         program, names = _label(program, chain.ops)
-    with _compat.located(None, names), jax.named_scope(marks.RECOMPUTE):
+    with _jax.located(None, names), jax.named_scope(marks.RECOMPUTE):
         arrays = [source.read(source.stored_dtype) for source in chain.inputs]
         run = functools.partial(_replay, program, dtype)
         if any(op.callee and op.callee.key is None for op in chain.ops):
@@ -143,7 +143,7 @@ def _label(program: Program, ops: Sequence[Op]) -> tuple[Program, Any]:
     """Returns `program` with each op's source line and scopes, and the scopes to run it under."""
     # Names inside a call are relative, so it must be bound under the scopes that all ops share.
     stacks = [op.source_info.name_stack for op in ops]
-    shared = _compat.common_prefix([*stacks, _compat.name_stack()])
+    shared = _jax.common_prefix([*stacks, _jax.name_stack()])
     instructions = tuple(
         dataclasses.replace(step, traceback=op.source_info.traceback, names=names[len(shared) :])
         for step, op, names in zip(program.instructions, ops, stacks, strict=True)

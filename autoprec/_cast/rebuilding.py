@@ -12,8 +12,8 @@ from typing import Any
 
 import jax
 
-from autoprec._engine import backward, marks
-from autoprec._engine.values import Value
+from autoprec._cast import backward, marks
+from autoprec._cast.values import Value
 from autoprec._formats.matmul import Format, Matmul
 from autoprec._policy.dtypes import NAMES
 

@@ -7,10 +7,10 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
-from autoprec._engine import misses
-from autoprec._engine.marks import Mark
-from autoprec._engine.region import Site
-from autoprec._engine.values import CASTABLE, NARROW, Value, is_tracer, size_of
+from autoprec._cast import misses
+from autoprec._cast.marks import Mark
+from autoprec._cast.region import Site
+from autoprec._cast.values import CASTABLE, NARROW, Value, is_tracer, size_of
 from autoprec._formats.matmul import Format, Matmul
 from autoprec._formats.registry import format_for
 from autoprec._policy import safety

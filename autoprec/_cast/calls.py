@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from autoprec import _compat
-from autoprec._engine import callees, marks, programs
-from autoprec._engine.emitter import Request
-from autoprec._engine.region import Site
-from autoprec._engine.values import NARROW, Deferred, Value
+from autoprec import _jax
+from autoprec._cast import callees, marks, programs
+from autoprec._cast.emitter import Request
+from autoprec._cast.region import Site
+from autoprec._cast.values import NARROW, Deferred, Value
 from autoprec._policy import safety
 from autoprec._policy.dtypes import F32
 
 if TYPE_CHECKING:
-    from autoprec._engine.interpreter import Interpreter
+    from autoprec._cast.interpreter import Interpreter
 
 # Returns `fn` so that it runs under the site's policy whenever JAX calls it. Given avals, it
 # takes and returns float32 in place of 16 bits, and appends the declared results to the list.
@@ -40,7 +40,7 @@ def call(interpreter: Interpreter, request: Request, jaxpr: Any) -> list[Value]:
 
 def _leaves_alone(interpreter: Interpreter, request: Request) -> bool:
     """Returns whether a jit would come out of the rewriter as it went in."""
-    if request.primitive.name != _compat.JIT:
+    if request.primitive.name != _jax.JIT:
         return False
     summary, policy = programs.summarise(request.params["jaxpr"]), request.site.policy
     busy = interpreter.staging or interpreter.tracks(request.site) or policy.modules or policy.ops
@@ -49,11 +49,11 @@ def _leaves_alone(interpreter: Interpreter, request: Request) -> bool:
 
 def _inlines(interpreter: Interpreter, request: Request) -> bool:
     """Returns whether a jit is a mere part of an expression, as `jnp.where`'s is."""
-    if not _compat.is_plain_jit(request.primitive, request.params):
+    if not _jax.is_plain_jit(request.primitive, request.params):
         return False
     jaxpr = request.params["jaxpr"]
     summary = programs.summarise(jaxpr)
-    return (summary.flat and _compat.is_library(jaxpr)) or (summary.cheap and interpreter.staging)
+    return (summary.flat and _jax.is_library(jaxpr)) or (summary.cheap and interpreter.staging)
 
 
 def _can_defer(interpreter: Interpreter, request: Request) -> bool:
@@ -66,7 +66,7 @@ def _can_defer(interpreter: Interpreter, request: Request) -> bool:
         and interpreter.is_unobserved(request.site)
         and not interpreter.deferring
         and not policy.ops
-        and _compat.is_library(jaxpr)
+        and _jax.is_library(jaxpr)
         and not any(value.shared for value in request.operands)
     )
 
@@ -90,7 +90,7 @@ def _rewritten(interpreter: Interpreter, request: Request) -> Request:
     site = dataclasses.replace(
         outer,
         path=_path_for_rules(outer),
-        checkpointed=outer.checkpointed or request.primitive.name == _compat.CHECKPOINT,
+        checkpointed=outer.checkpointed or request.primitive.name == _jax.CHECKPOINT,
     )
 
     def run(jaxpr: Any, args: Sequence[Any]) -> list[Any]:
@@ -106,7 +106,7 @@ def _rewritten(interpreter: Interpreter, request: Request) -> Request:
 def _call_functions(interpreter: Interpreter, request: Request, jaxpr: Any) -> list[Value]:
     """Runs `custom_jvp`, `custom_vjp` or `shard_map`, keeping the rules and casting in them."""
     primitive, params, operands, site, _ = request
-    is_jvp = primitive.name == _compat.CUSTOM_JVP
+    is_jvp = primitive.name == _jax.CUSTOM_JVP
     chained = is_jvp and jaxpr is not None and programs.summarise(jaxpr).cheap
     kind = safety.CALL if chained else safety.OTHER
     if site.handled:
@@ -120,10 +120,10 @@ def _call_functions(interpreter: Interpreter, request: Request, jaxpr: Any) -> l
         inner = dataclasses.replace(
             site, checkpointed=site.checkpointed or chained, custom_rule=rule
         )
-        return _compat.decorate(function, lambda fn: interpreter.reenter(fn, inner, boundary))
+        return _jax.decorate(function, lambda fn: interpreter.reenter(fn, inner, boundary))
 
     # The policy changes nothing in JAX's own float32 functions, nor in their rules.
-    known = chained and _compat.is_library(jaxpr) and programs.summarise(jaxpr).plain
+    known = chained and _jax.is_library(jaxpr) and programs.summarise(jaxpr).plain
     if not known or widen or site.policy.ops or site.region.report is not None:
         rules = (site.custom_rule, site.custom_rule or "forward", "backward")
         functions = tuple(map(cast_inside, params["subfuns"], rules))

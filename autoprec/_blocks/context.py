@@ -12,11 +12,11 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from autoprec import _compat
-from autoprec._engine import misses
-from autoprec._engine.region import CURRENT, Region, Report, Site
-from autoprec._engine.trace import AutocastTrace, entered
-from autoprec._engine.trees import cast_tree
+from autoprec import _jax
+from autoprec._blocks.trace import AutocastTrace, entered
+from autoprec._cast import misses
+from autoprec._cast.region import CURRENT, Region, Report, Site
+from autoprec._cast.trees import cast_tree
 from autoprec._policy.policy import Compute, Policy, PolicyLike, get_policy
 
 P = ParamSpec("P")
@@ -132,12 +132,12 @@ def module_region(
         name = "this module" if cls is None else cls.__name__
         region, rule = region.inside(default, f"{name} (by default)"), default
     # A program that is traced inside an eager block may be lowered without ever reaching it.
-    hidden = region.eager and _compat.is_staging(_compat.current_trace(), until=AutocastTrace)
-    if rule is None and (not hidden or isinstance(_compat.current_trace(), AutocastTrace)):
+    hidden = region.eager and _jax.is_staging(_jax.current_trace(), until=AutocastTrace)
+    if rule is None and (not hidden or isinstance(_jax.current_trace(), AutocastTrace)):
         yield None
         return
     if rule is None:
-        region = Site(region).descend(_compat.name_stack().stack).region
+        region = Site(region).descend(_jax.name_stack().stack).region
     with entered(dataclasses.replace(site, region=dataclasses.replace(region, eager=False))):
         yield rule
 
@@ -162,10 +162,10 @@ def reporting(
 
 def _here() -> Site:
     """Returns the site of the running code. The region is all that crosses a transformation."""
-    trace, region = _compat.current_trace(), CURRENT.value or Region()
+    trace, region = _jax.current_trace(), CURRENT.value or Region()
     if isinstance(trace, AutocastTrace) and trace.region is region:
         return dataclasses.replace(trace.site(), handled=None)
-    return Site(region, Site(Region()).descend(_compat.name_stack().stack).path)
+    return Site(region, Site(Region()).descend(_jax.name_stack().stack).path)
 
 
 @contextlib.contextmanager
@@ -175,7 +175,7 @@ def _block(policy: Policy | None, *, decorated: bool) -> Iterator[Policy | None]
     if policy is not None and report is not None and report.override is not None:
         policy = report.override(policy, report.depth)
         report = dataclasses.replace(report, depth=report.depth + 1)
-    eager = not _compat.is_staging(_compat.current_trace())
+    eager = not _jax.is_staging(_jax.current_trace())
     region = Region(policy, policy, eager=eager, report=report)
     with contextlib.ExitStack() as stack:
         stack.enter_context(entered(dataclasses.replace(site, region=region)))

@@ -18,10 +18,10 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from autoprec import _compat
-from autoprec._engine import marks, replay
-from autoprec._engine.replay import Program, Slot
-from autoprec._engine.values import CASTABLE, NARROW, cast, dtype_of
+from autoprec import _jax
+from autoprec._cast import marks, replay
+from autoprec._cast.replay import Program, Slot
+from autoprec._cast.values import CASTABLE, NARROW, cast, dtype_of
 
 
 class Plan(NamedTuple):
@@ -92,7 +92,7 @@ def rebuild(plan: Plan, arrays: Sequence[Any], saved: dict[Slot, Any]) -> Any:
         return _standing_in(saved[slot], array) if slot in saved else array
 
     # The ops' scopes are relative to the chain's place, not to the caller's.
-    steps = (dataclasses.replace(x, names=_compat.NO_NAMES) for x in plan.program.instructions)
+    steps = (dataclasses.replace(x, names=_jax.NO_NAMES) for x in plan.program.instructions)
     program = plan.program._replace(instructions=tuple(steps))
     return cast(replay.run(program, list(map(_hide, arrays)), edit), plan.dtype)
 

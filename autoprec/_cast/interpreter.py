@@ -8,11 +8,11 @@ from typing import Any
 import jax
 from jax.extend.core import Literal, Primitive
 
-from autoprec import _compat
-from autoprec._engine import calls, chains, decisions, programs, rebuilding
-from autoprec._engine.emitter import Emitter, Request
-from autoprec._engine.region import Site
-from autoprec._engine.values import CASTABLE, NARROW, Value
+from autoprec import _jax
+from autoprec._cast import calls, chains, decisions, programs, rebuilding
+from autoprec._cast.emitter import Emitter, Request
+from autoprec._cast.region import Site
+from autoprec._cast.values import CASTABLE, NARROW, Value
 from autoprec._policy import safety
 from autoprec._policy.dtypes import F32
 
@@ -53,19 +53,19 @@ class Interpreter(Emitter):
 
     def run_jaxpr(self, closed: Any, operands: Sequence[Value], site: Site) -> list[Value]:
         """Replays a jaxpr op by op."""
-        jaxpr, consts = _compat.split_closed(closed)
+        jaxpr, consts = _jax.split_closed(closed)
         values = [*map(Value, consts), *operands]
         env = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
 
         def read(atom: Any) -> Value:
             return Value(atom.val, atom.aval) if isinstance(atom, Literal) else env[atom]
 
-        outer, library = _compat.name_stack(), _compat.is_library(jaxpr)
+        outer, library = _jax.name_stack(), _jax.is_library(jaxpr)
         for eqn in jaxpr.eqns:
             names = eqn.source_info.name_stack
             # JAX's own functions are traced once, so their tracebacks lead to the first caller.
             traceback = None if library else eqn.source_info.traceback
-            with _compat.located(traceback, outer + names), eqn.ctx.manager:
+            with _jax.located(traceback, outer + names), eqn.ctx.manager:
                 results = self.apply(
                     eqn.primitive,
                     eqn.primitive.get_bind_params(eqn.params),

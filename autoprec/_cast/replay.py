@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 
-from autoprec import _compat
-from autoprec._engine.marks import Mark
-from autoprec._engine.values import CASTABLE, NARROW, cast, is_tracer
+from autoprec import _jax
+from autoprec._cast.marks import Mark
+from autoprec._cast.values import CASTABLE, NARROW, cast, is_tracer
 from autoprec._policy.dtypes import F32
 
 
@@ -55,7 +55,7 @@ class Instruction:
     broadcast: bool
     mark: Mark
     traceback: Any = dataclasses.field(default=None, compare=False)
-    names: Any = dataclasses.field(default=_compat.NO_NAMES, compare=False)
+    names: Any = dataclasses.field(default=_jax.NO_NAMES, compare=False)
 
 
 class Program(NamedTuple):
@@ -86,9 +86,9 @@ def run(program: Program, arrays: Sequence[Any], edit: Edit | None = None) -> An
 
     for number, array in enumerate(arrays):
         store(Slot(number), array)
-    outer = _compat.name_stack()
+    outer = _jax.name_stack()
     for number, step in enumerate(program.instructions, len(arrays)):
-        with _compat.located(step.traceback, outer + step.names.extend(step.mark)):
+        with _jax.located(step.traceback, outer + step.names.extend(step.mark)):
             operands = [fetch(*pair) for pair in zip(step.operands, step.dtypes, strict=True)]
             if step.broadcast:
                 # The backward pass sums over a broadcast, which must happen in float32.
@@ -96,7 +96,7 @@ def run(program: Program, arrays: Sequence[Any], edit: Edit | None = None) -> An
                 like = next(x for x in operands if jnp.shape(x) == shape or x is operands[-1])
                 for i, (where, dtype) in enumerate(zip(step.operands, step.dtypes, strict=True)):
                     if dtype in NARROW and is_tracer(operands[i]) and operands[i].shape != shape:
-                        operands[i] = cast(_compat.broadcast(fetch(where, F32), shape, like), dtype)
+                        operands[i] = cast(_jax.broadcast(fetch(where, F32), shape, like), dtype)
             results = step.primitive.bind(*operands, **step.params)
             for i, result in enumerate(results if step.primitive.multiple_results else [results]):
                 store(Slot(number, i), result, operands)

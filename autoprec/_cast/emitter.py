@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 
-from autoprec import _compat
-from autoprec._engine import callees, chains, decisions, recompute
-from autoprec._engine.marks import Mark
-from autoprec._engine.region import Site
-from autoprec._engine.values import CASTABLE, NARROW, Deferred, Value
+from autoprec import _jax
+from autoprec._cast import callees, chains, decisions, recompute
+from autoprec._cast.marks import Mark
+from autoprec._cast.region import Site
+from autoprec._cast.values import CASTABLE, NARROW, Deferred, Value
 from autoprec._policy import safety
 from autoprec._policy.dtypes import F32
 
@@ -29,7 +29,7 @@ class Request(NamedTuple):
 
     def result_avals(self) -> list[Any]:
         """Returns the declared types of its results."""
-        return _compat.result_avals(self.primitive, self.params, [v.aval for v in self.operands])
+        return _jax.result_avals(self.primitive, self.params, [v.aval for v in self.operands])
 
 
 class Emitter:
@@ -121,7 +121,7 @@ class Emitter:
             results = [Value(data, declared[i] if declared else None) for i, data in enumerate(out)]
         decisions.inherit(results, operands, kind)
         if recorded:
-            info = _compat.source_info(traceback=site.region.report is not None)
+            info = _jax.source_info(traceback=site.region.report is not None)
             op = chains.Op(primitive, params, operands, dtypes, kind, mark, info, callee)
             self._record(op, results, site)
         return results

@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 
-from autoprec import _compat
-from autoprec._engine.region import CURRENT, MATCHED
+from autoprec import _jax
+from autoprec._cast.region import CURRENT, MATCHED
 from autoprec._policy.policy import Compute, Policy, pattern_name
 
 
@@ -47,7 +47,7 @@ def saw_matmul(compute: Compute, why_declined: str) -> None:
 def warn(message: str) -> None:
     """Warns at the nearest line of the user's code."""
     frames = enumerate(inspect.stack(0), start=1)
-    level = next((n for n, frame in frames if not _compat.is_internal_file(frame.filename)), 1)
+    level = next((n for n, frame in frames if not _jax.is_internal_file(frame.filename)), 1)
     warnings.warn(message, AutocastWarning, stacklevel=level)
 
 
@@ -81,9 +81,9 @@ def watching(policy: Policy) -> Iterator[None]:
 def _on_event(event: str, *_: Any, **__: Any) -> None:
     """JAX announces each lowering. Ours happen below our trace, so one above it has escaped."""
     region = CURRENT.value
-    if event != _compat.LOWERING_EVENT or region is None or region.policy is None:
+    if event != _jax.LOWERING_EVENT or region is None or region.policy is None:
         return
-    if isinstance(_compat.current_trace(), _compat.Interceptor) and region.report is None:
+    if isinstance(_jax.current_trace(), _jax.Interceptor) and region.report is None:
         warn(
             "A function was lowered or exported inside an autocast block, which never sees it, so "
             "only its modules are cast. Put autocast inside the transformation, as in "

@@ -13,9 +13,9 @@ from typing import Any
 from jax import lax
 from jax.extend.core import Primitive
 
-from autoprec._engine.callees import Callee
-from autoprec._engine.marks import Mark
-from autoprec._engine.values import CASTABLE, Value, size_of
+from autoprec._cast.callees import Callee
+from autoprec._cast.marks import Mark
+from autoprec._cast.values import CASTABLE, Value, size_of
 from autoprec._policy import safety
 from autoprec._policy.dtypes import F32
 

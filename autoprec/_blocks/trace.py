@@ -13,30 +13,30 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive, set_current_trace
 
-from autoprec import _compat
-from autoprec._engine import marks, misses
-from autoprec._engine.interpreter import Interpreter
-from autoprec._engine.region import CURRENT, Site
-from autoprec._engine.values import NARROW, Table, Value, dtype_of, is_tracer
+from autoprec import _jax
+from autoprec._cast import marks, misses
+from autoprec._cast.interpreter import Interpreter
+from autoprec._cast.region import CURRENT, Site
+from autoprec._cast.values import NARROW, Table, Value, dtype_of, is_tracer
 from autoprec._policy.dtypes import F32
 
 
-class AutocastTrace(_compat.Interceptor):
+class AutocastTrace(_jax.Interceptor):
     """Intercepts the ops of one region. Regions nested directly in it share its table."""
 
     def __init__(self, site: Site) -> None:
-        outer = _compat.current_trace()
+        outer = _jax.current_trace()
         nested = isinstance(outer, AutocastTrace)
         super().__init__(outer.parent_trace if nested else outer)
         self.table: Table = outer.table if nested else Table()
-        self.interpreter = Interpreter(_reenter, staging=_compat.is_staging(self.parent_trace))
+        self.interpreter = Interpreter(_reenter, staging=_jax.is_staging(self.parent_trace))
         self.region = site.region
         self._site = site
-        self._depth = len(_compat.name_stack())
+        self._depth = len(_jax.name_stack())
 
     def site(self) -> Site:
         """Returns where an op bound now would stand."""
-        return self._site.descend(_compat.name_stack().stack[self._depth :])
+        return self._site.descend(_jax.name_stack().stack[self._depth :])
 
     def intercept(self, primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
         misses.saw_op()
@@ -45,16 +45,16 @@ class AutocastTrace(_compat.Interceptor):
             with self.below(), jax.named_scope(site.handled or marks.DISABLED):
                 return primitive.bind(*args, **params)
         staged = None
-        if primitive.name == _compat.CUSTOM_JVP and self.interpreter.staging:
+        if primitive.name == _jax.CUSTOM_JVP and self.interpreter.staging:
             # A chain may run the call again later, which takes a jaxpr rather than a closure.
-            staged = _compat.stage_custom_jvp(primitive, args, params)
+            staged = _jax.stage_custom_jvp(primitive, args, params)
         with self.below():
             operands = [self.table.find(arg) for arg in args]
             if staged is None:
                 results = self.interpreter.apply(primitive, params, operands, site)
             else:
                 results = self.interpreter.run_jaxpr(staged, operands, site)
-                _compat.forget_jvp_result(params)
+                _jax.forget_jvp_result(params)
             with jax.named_scope(marks.RESTORE):
                 arrays = [self.publish(value, site) for value in results]
         return arrays if primitive.multiple_results else arrays[0]
@@ -63,10 +63,10 @@ class AutocastTrace(_compat.Interceptor):
         """Returns the array that the program sees, and remembers what lies behind it."""
         array = value.visible()
         if not isinstance(array, jax.Array):
-            return _compat.as_array(array)
+            return _jax.as_array(array)
         tracked = value.activation and self.interpreter.tracks(site)
         if tracked and array is value.data and not is_tracer(array):
-            array = _compat.copy(array)  # Or the table would keep its own key alive.
+            array = _jax.copy(array)  # Or the table would keep its own key alive.
         wider = value.dtype in NARROW and value.stored_dtype == F32
         if wider or tracked or (self.interpreter.staging and is_tracer(array)):
             self.table.add(array, value)
@@ -84,7 +84,7 @@ class AutocastTrace(_compat.Interceptor):
 @contextlib.contextmanager
 def entered(site: Site) -> Iterator[AutocastTrace]:
     """Runs its body under the site's policy."""
-    outermost = not isinstance(_compat.current_trace(), AutocastTrace)
+    outermost = not isinstance(_jax.current_trace(), AutocastTrace)
     trace = AutocastTrace(site)
     try:
         with CURRENT(site.region), set_current_trace(trace):

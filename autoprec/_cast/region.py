@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
-from autoprec import _compat
-from autoprec._engine.marks import Mark, mark
+from autoprec import _jax
+from autoprec._cast.marks import Mark, mark
 from autoprec._policy.matching import matching_rules, nested_policy
 from autoprec._policy.policy import Compute, Pattern, Policy, pattern_name
 
@@ -105,7 +105,7 @@ class Site:
         for entry in stack:
             if isinstance(entry.name, Mark):
                 handled = entry.name
-            elif _compat.is_scope(entry):
+            elif _jax.is_scope(entry):
                 for name in entry.name.split("/"):
                     path = (*path, name)
                     region, _ = region.match(path)

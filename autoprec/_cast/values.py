@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from autoprec import _compat
+from autoprec import _jax
+from autoprec._jax import is_tracer
 from autoprec._policy.dtypes import BF16, F32, FP16
 
 if TYPE_CHECKING:
-    from autoprec._engine.backward import Plan
-    from autoprec._engine.chains import Step
+    from autoprec._cast.backward import Plan
+    from autoprec._cast.chains import Step
 
 NARROW = frozenset((BF16, FP16))
 CASTABLE = NARROW | {F32}
@@ -31,13 +32,9 @@ def size_of(aval: Any) -> int:
     return math.prod(n if isinstance(n, int) else 1024 for n in getattr(aval, "shape", ()))
 
 
-def is_tracer(array: Any) -> bool:
-    return isinstance(array, jax.core.Tracer)
-
-
 def cast(array: Any, dtype: np.dtype) -> Any:
     """Returns `array` in `dtype`, emitting nothing if it is in it already."""
-    return array if jax.typeof(array).dtype == dtype else _compat.convert(array, dtype, False)
+    return array if jax.typeof(array).dtype == dtype else _jax.convert(array, dtype, False)
 
 
 class Value:
@@ -107,7 +104,7 @@ class Value:
             return self.data
         array = self.data if self.stored_dtype == self.dtype else self.read(self.dtype)
         if jax.typeof(array).weak_type != self.aval.weak_type:
-            array = _compat.convert(array, self.dtype, self.aval.weak_type)
+            array = _jax.convert(array, self.dtype, self.aval.weak_type)
         return array
 
 

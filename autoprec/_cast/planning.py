@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jax import lax
 
-from autoprec._engine.backward import Plan
-from autoprec._engine.chains import Op
-from autoprec._engine.replay import Program, Slot
-from autoprec._engine.values import NARROW, Value, size_of
+from autoprec._cast.backward import Plan
+from autoprec._cast.chains import Op
+from autoprec._cast.replay import Program, Slot
+from autoprec._cast.values import NARROW, Value, size_of
 from autoprec._policy import safety
 from autoprec._policy.dtypes import F32
 

@@ -1,0 +1,1 @@
+"""Blocks: `autocast`, and the trace through which it sees every op."""

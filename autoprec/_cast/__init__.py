@@ -1,0 +1,1 @@
+"""The caster: binds each op at once, in the dtype that the safety list gives it."""

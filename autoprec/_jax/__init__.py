@@ -1,0 +1,10 @@
+"""Every use of JAX's internals, and every difference between its releases.
+
+JAX has no public form of these yet. Each can go when `jax.extend` gains one.
+"""
+
+from autoprec._jax.jaxprs import *
+from autoprec._jax.ops import *
+from autoprec._jax.rules import *
+from autoprec._jax.source import *
+from autoprec._jax.traces import *

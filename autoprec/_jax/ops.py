@@ -1,0 +1,56 @@
+"""Primitives, and the few that we bind ourselves."""
+
+import gc
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax._src import literals
+from jax.extend.core import Primitive, primitives
+
+from autoprec._jax.traces import current_trace
+
+JIT = primitives.jit_p.name
+CHECKPOINT = primitives.remat_p.name
+CUSTOM_JVP = primitives.custom_jvp_call_p.name
+CUSTOM_RULES = (CUSTOM_JVP, primitives.custom_vjp_call_p.name)
+
+
+def primitive_names() -> set[str]:
+    """Returns the name of every primitive defined so far. JAX keeps no register of them."""
+    return {item.name for item in gc.get_objects() if issubclass(type(item), Primitive)}
+
+
+def result_avals(primitive: Primitive, params: dict[str, Any], avals: Sequence[Any]) -> list[Any]:
+    """Returns the types of an op's results, and raises what JAX would for bad operands."""
+    out, _ = primitive.abstract_eval(*avals, **params)
+    return list(out) if primitive.multiple_results else [out]
+
+
+def convert(array: Any, dtype: np.dtype, weak_type: bool) -> Any:
+    return lax.convert_element_type_p.bind(
+        array, new_dtype=dtype, weak_type=weak_type, sharding=None
+    )
+
+
+def copy(array: Any) -> Any:
+    return lax.copy_p.bind(array)
+
+
+def broadcast(array: Any, shape: tuple[Any, ...], like: Any) -> Any:
+    """Broadcasts a scalar, or an array of the same rank, and shards it as `like` is."""
+    sharding = jax.typeof(like).sharding
+    explicit = like.shape == shape and any(sharding.spec)
+    dimensions = tuple(range(array.ndim))
+    return lax.broadcast_in_dim(
+        array, shape, dimensions, out_sharding=sharding if explicit else None
+    )
+
+
+def as_array(value: Any) -> Any:
+    """Returns a jaxpr's constant as the array that running the jaxpr would have returned."""
+    constant = (np.ndarray, np.generic, literals.TypedNdArray, bool, int, float, complex)
+    is_number = isinstance(value, constant) and jax.typeof(value).dtype != jax.dtypes.float0
+    return current_trace().stage_value(value) if is_number else value

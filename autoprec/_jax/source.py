@@ -1,0 +1,49 @@
+"""Name stacks and tracebacks: where an op stands in the user's program."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax._src import source_info_util
+
+NO_NAMES = source_info_util.NameStack()
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_INTERNAL = (JAX_FOLDER, _PACKAGE, contextlib.__file__)
+
+# Errors, `explain` and profiles should point at the user's line rather than ours.
+source_info_util.register_exclusion(_PACKAGE)
+
+
+def name_stack() -> Any:
+    return source_info_util.current_name_stack()
+
+
+def source_info(traceback: bool = False) -> Any:
+    """Returns the current name stack, with a traceback if asked, since that takes time."""
+    return (
+        source_info_util.current() if traceback else source_info_util.SourceInfo(None, name_stack())
+    )
+
+
+def located(traceback: Any, names: Any) -> contextlib.AbstractContextManager[None]:
+    """Gives the ops bound inside this name stack, and this traceback unless it is None."""
+    return source_info_util.user_context(traceback, name_stack=names)
+
+
+def is_scope(entry: Any) -> bool:
+    """Returns whether a name stack's entry is a named scope rather than a transformation."""
+    return isinstance(entry, source_info_util.Scope)
+
+
+def common_prefix(stacks: Sequence[Any]) -> Any:
+    columns = zip(*(stack.stack for stack in stacks), strict=False)
+    return stacks[0][: sum(1 for _ in itertools.takewhile(lambda c: len(set(c)) == 1, columns))]
+
+
+def is_internal_file(filename: str) -> bool:
+    return filename.startswith(_INTERNAL)

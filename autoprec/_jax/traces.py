@@ -1,0 +1,98 @@
+"""JAX's stack of traces, and a trace of our own to put on it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jax._src import core
+from jax._src.interpreters import partial_eval as pe
+from jax.extend.core import Primitive, set_current_trace
+
+LOWERING_EVENT = "/jax/core/compile/jaxpr_to_mlir_module_duration"
+
+
+class Interceptor(core.Trace):
+    """A trace without tracers, which sends every kind of bind to `intercept`."""
+
+    def __init__(self, parent: core.Trace) -> None:
+        super().__init__()
+        self.parent_trace = parent
+        self.requires_low = parent.requires_low
+        # Haiku and NNX refuse to change state at another trace level, and compare this.
+        self._weakref = parent._weakref
+
+    def intercept(self, primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
+        """Stands in for `primitive.bind(*args, **params)`."""
+        raise NotImplementedError
+
+    def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
+        return self.intercept(primitive, args, params)
+
+    def process_custom_jvp_call(
+        self, primitive: Any, fun: Any, jvp: Any, args: Any, /, **params: Any
+    ) -> Any:
+        return self.intercept(primitive, args, {**params, "subfuns": (fun, jvp)})
+
+    def process_custom_vjp_call(
+        self, primitive: Any, fun: Any, fwd: Any, bwd: Any, args: Any, /, **params: Any
+    ) -> Any:
+        return self.intercept(primitive, args, {**params, "subfuns": (fun, fwd, bwd)})
+
+    def process_shard_map(self, primitive: Any, fun: Any, args: Any, **params: Any) -> Any:
+        layout = []  # JAX wants the results back in the flat tree that `fun` returns.
+
+        def body(*args: Any) -> Any:
+            tree = fun(*args)
+            layout.append(tree.unpack_aux()[0].map(lambda _: None))
+            return tree
+
+        results = self.intercept(primitive, args, {**params, "subfuns": (body,)})
+        return layout[-1].update(list(results))
+
+    def stage_value(self, value: Any) -> Any:
+        with set_current_trace(self.parent_trace):
+            return self.parent_trace.stage_value(value)
+
+    # JAX 0.10 alone calls these two.
+
+    def process_call(self, primitive: Any, fun: Any, args: Any, params: Any, /) -> Any:
+        return self.intercept(primitive, args, {**params, "subfuns": (fun,)})
+
+    def cur_qdd(self, value: Any) -> Any:
+        return self.parent_trace.cur_qdd(value)  # type: ignore[attr-defined,unused-ignore]
+
+
+def current_trace() -> Any:
+    return core.trace_ctx.trace or core.eval_trace
+
+
+def is_staging(trace: Any, until: type | tuple[()] = ()) -> bool:
+    """Returns whether `trace` or one below it builds a jaxpr, looking no further than `until`."""
+    nearest = next((t for t in _stack(trace) if isinstance(t, (until, pe.DynamicJaxprTrace))), None)
+    return isinstance(nearest, pe.DynamicJaxprTrace)
+
+
+def takes_custom_rules(trace: Any) -> bool:
+    """Returns whether a `custom_jvp` can be bound here. `jet` and `sparsify` fail on most."""
+
+    def fails(trace: Any) -> bool:
+        if isinstance(trace, pe.DynamicJaxprTrace):
+            return getattr(trace.frame.debug_info, "traced_for", "") == "sparsify"
+        return type(trace).__name__ in ("JetTrace", "SparseTrace")
+
+    return not any(map(fails, _stack(trace)))
+
+
+def is_tracer(array: Any) -> bool:
+    return isinstance(array, core.Tracer)
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    """Returns a concrete value. Inside an eager `shard_map`, the devices are its first axis."""
+    return np.asarray(value.val if is_tracer(value) else value)
+
+
+def _stack(trace: Any) -> Iterator[Any]:
+    while trace is not None:
+        yield trace
+        trace = getattr(trace, "parent_trace", None)
