@@ -15,6 +15,7 @@ from autoprec._formats.bilinear import Bilinear, sharded_like
 from autoprec._formats.matmul import Format, Matmul
 from autoprec._formats.primitive import product
 from autoprec._policy.dtypes import BF16, F32
+from autoprec._policy.formats import register
 
 _ALGORITHMS = {
     3: lax.DotAlgorithmPreset.BF16_BF16_F32_X3,
@@ -47,6 +48,10 @@ class MultiPass:
 
     def run(self, matmul: Matmul, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         return product(Passes(self.passes, Bilinear.of(matmul)), lhs, rhs, *matmul.extra)
+
+
+for _passes in _PASSES:
+    register(MultiPass(_passes))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

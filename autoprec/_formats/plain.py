@@ -9,6 +9,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from autoprec._formats.matmul import Format, Matmul
 from autoprec._policy.dtypes import F32, FP16, NAMES
+from autoprec._policy.formats import register
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,10 @@ class Plain:
         if wide and dtype != F32:
             return _with_wide_result(matmul, lhs, rhs)
         return matmul.bind(lhs, rhs, dtype)
+
+
+for _dtype in NAMES:
+    register(Plain(_dtype))
 
 
 def _with_wide_result(matmul: Matmul, lhs: jax.Array, rhs: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import jmp
 import numpy as np
 
-from autoprec._policy import safety
+from autoprec._policy import formats, safety
 from autoprec._policy.dtypes import ALIASES, BF16, F32, FP16, NAMES, parse_dtype, squash, suggest
 from autoprec._policy.fp8 import FP8, RECIPES
 
@@ -17,8 +17,6 @@ Compute: TypeAlias = str | FP8
 Pattern: TypeAlias = str | type
 PolicyLike: TypeAlias = "Policy | jmp.Policy | FP8 | str | np.dtype | type"
 
-_MULTI_PASS = ("bf16x3", "bf16x6")
-_FORMATS = (*NAMES.values(), *_MULTI_PASS, *RECIPES)
 _ATTENTIONS = ("auto", "cudnn", "blockwise", "written")
 _JMP_KEYS = {
     **dict.fromkeys(("p", "param", "params"), "param_dtype"),
@@ -105,9 +103,9 @@ class Policy:
     @property
     def compute_dtype(self) -> np.dtype:
         """The dtype in which matmuls receive operands, before any splitting or quantising."""
-        if isinstance(self.compute, str) and self.compute in ALIASES:
-            return ALIASES[self.compute]
-        return F32 if self.compute in _MULTI_PASS else BF16
+        if isinstance(self.compute, FP8):
+            return BF16
+        return formats.FORMATS[self.compute].operand_dtype
 
     def __repr__(self) -> str:
         parts = [repr(self.compute)]
@@ -135,9 +133,8 @@ def get_policy(policy: PolicyLike, **options: Any) -> Policy:
 
     Args:
         policy: A `Policy`, a `jmp.Policy`, a jmp string such as `"p=f32,c=bf16,o=f32"`, a dtype,
-            an `FP8` recipe, or one of the names f32, bf16, fp16, bf16x3, bf16x6, fp8,
-            fp8_rowwise, fp8_blockwise and mxfp8. A name or dtype sets the compute format only.
-            Letter case and spaces don't matter.
+            an `FP8` recipe, or the name of a format, such as `"bf16"` or `"fp8"`. A name or
+            dtype sets the compute format only. Letter case and spaces don't matter.
         **options: Any of the fields of `Policy`.
 
     >>> import autoprec
@@ -190,14 +187,13 @@ def _compute(value: Any) -> Compute:
         name = squash(value).replace("-", "_")
         if name in ALIASES:
             return NAMES[ALIASES[name]]
-        for known in _FORMATS:
+        names = formats.names()
+        for known in names:
             if name.replace("_", "") == known.replace("_", ""):
                 return known
         word = "fp8" if name.startswith("float8") else name
-        hint = suggest(word, [*_FORMATS, *ALIASES]) if word not in np.sctypeDict else ""
-        raise ValueError(
-            f"{value!r} is not a compute format.{hint} Use one of {', '.join(_FORMATS)}."
-        )
+        hint = suggest(word, [*names, *ALIASES]) if word not in np.sctypeDict else ""
+        raise ValueError(f"{value!r} is not a compute format.{hint} Use one of {', '.join(names)}.")
     if isinstance(value, (np.dtype, type)):
         return _compute(np.dtype(value).name)
     raise TypeError(
