@@ -4,6 +4,9 @@ from benchmarks.models import gpt, llama, resnet
 from benchmarks.models.base import Model
 
 MODELS: dict[str, Model] = {
+    "gpt2": gpt.GPT2,
+    "gpt2_long": gpt.LONG,
+    "llama_128k": llama.LARGE,
     "gpt": gpt.MODEL,
     "llama": llama.MODEL,
     "resnet50": resnet.MODEL,

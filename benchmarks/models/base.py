@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -44,6 +45,9 @@ class Casts:
         pointwise: Biases and activation functions.
         residual: The residual stream.
         recompute: Whether norms, softmax and activation functions are under `jax.checkpoint`.
+        fused: The `implementation` of `jax.nn.dot_product_attention`. None writes attention out.
+        head: What the loss saves: "whole" log-probabilities, only the "narrow" logits, or nothing,
+            by running in "chunks" that multiply once more in the backward pass.
     """
 
     matmul: Any = None
@@ -51,6 +55,8 @@ class Casts:
     pointwise: Any = None
     residual: Any = None
     recompute: bool = False
+    fused: str | None = None
+    head: str = "whole"
 
     def dot(self, x: jax.Array, w: jax.Array) -> jax.Array:
         return cast(x, self.matmul) @ cast(w, self.matmul)
@@ -63,12 +69,39 @@ class Casts:
 
         return jax.checkpoint(operand) if self.recompute else operand
 
-    def causal_softmax(self, scores: jax.Array, head_size: int) -> jax.Array:
-        def weights(scores: jax.Array) -> jax.Array:
-            scores = cast(scores, self.sensitive) * head_size**-0.5
+    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        """Returns causal attention on [batch, time, heads, size]. Queries may share keys."""
+        if self.fused:
+            return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=self.fused)
+
+        @self.island
+        def softmax(scores: jax.Array) -> jax.Array:
+            scores = cast(scores, self.sensitive) * q.shape[-1] ** -0.5
             return jax.nn.softmax(jnp.where(jnp.tri(scores.shape[-1], dtype=bool), scores, -1e30))
 
-        return self.island(weights)(scores)
+        if (group := q.shape[2] // k.shape[2]) > 1:
+            k, v = jnp.repeat(k, group, 2), jnp.repeat(v, group, 2)
+        return jnp.einsum("bhts,bshd->bthd", softmax(jnp.einsum("bthd,bshd->bhts", q, k)), v)
+
+    def head_loss(self, x: jax.Array, w: jax.Array, labels: jax.Array) -> jax.Array:
+        """Returns the mean cross-entropy of the logits `x @ w`."""
+        if self.head == "whole":
+            return self.cross_entropy(self.dot(x, w), labels)
+
+        def total(x: jax.Array, labels: jax.Array) -> jax.Array:
+            @jax.checkpoint
+            def entropy(logits: jax.Array) -> jax.Array:
+                logits = cast(logits, self.sensitive)
+                picked = jnp.where(jnp.arange(w.shape[1]) == labels[..., None], logits, 0).sum(-1)
+                return (jax.nn.logsumexp(logits, -1) - picked).sum()
+
+            return entropy(self.dot(x, w))
+
+        if self.head == "narrow":
+            return total(x, labels) / labels.size
+        rows = math.gcd(labels.size, 2048)
+        chunks = x.reshape(-1, rows, x.shape[-1]), labels.reshape(-1, rows)
+        return jax.lax.map(jax.checkpoint(lambda chunk: total(*chunk)), chunks).sum() / labels.size
 
     def cross_entropy(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
         log_probs = jax.nn.log_softmax(cast(logits, self.sensitive))
@@ -84,7 +117,12 @@ HAND_CASTS = {
     "matmul_only": Casts(BF16, F32, F32, F32),
     "matmul_only_recompute": Casts(BF16, F32, F32, F32, recompute=True),
     "hand_tuned_recompute": Casts(BF16, F32, BF16, BF16, recompute=True),
+    "torch_like_cudnn": Casts(BF16, F32, BF16, F32, fused="cudnn"),
+    "expert": Casts(BF16, F32, BF16, BF16, recompute=True, fused="cudnn", head="narrow"),
+    "expert_chunked": Casts(BF16, F32, BF16, BF16, recompute=True, fused="cudnn", head="chunks"),
 }
+# The rows of a model at a real size, where nobody would leave attention written out.
+REAL_SIZE_ROWS = ("float32", "torch_like", "torch_like_cudnn", "expert", "expert_chunked")
 
 
 def cast(x: jax.Array, dtype: Any) -> jax.Array:
@@ -98,11 +136,21 @@ def with_jmp(loss: Loss) -> Loss:
 
 
 def hand_cast_losses(loss: Callable[..., jax.Array], *names: str) -> dict[str, Loss]:
-    """Returns the named versions of `loss(config, params, batch, casts)`, and jmp's."""
-    losses: dict[str, Loss] = {
-        name: functools.partial(loss, casts=HAND_CASTS[name]) for name in names
+    """Returns the named versions of `loss(config, params, batch, casts)`."""
+    return {
+        name: with_jmp(functools.partial(loss, casts=UNCAST))
+        if name == "jmp"
+        else functools.partial(loss, casts=HAND_CASTS[name])
+        for name in names
     }
-    return {**losses, "jmp": with_jmp(losses["float32"])}
+
+
+def without_cudnn(loss: Loss) -> Loss:
+    """Returns a version that runs anywhere, by sending cuDNN's arguments to JAX's own attention."""
+    casts = getattr(loss, "keywords", {}).get("casts", UNCAST)
+    if not casts.fused:
+        return loss
+    return functools.partial(loss, casts=dataclasses.replace(casts, fused="xla"))
 
 
 def normal_like(shapes: Any, key: jax.Array, std: float) -> Any:

@@ -1,4 +1,4 @@
-"""A GPT shaped like nanoGPT's shakespeare_char, with biases and no dropout, unrolled or scanned."""
+"""GPT-2 with no dropout, at its real size and at that of nanoGPT's shakespeare_char."""
 
 import dataclasses
 import functools
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.models.base import (
-    HAND_CASTS,
+    REAL_SIZE_ROWS,
     Casts,
     Model,
     cast,
@@ -75,9 +75,7 @@ def loss(config: Config, params: Any, text: jax.Array, casts: Casts) -> jax.Arra
     def block(x: jax.Array, p: Any) -> jax.Array:
         qkv = cast(dense(norm(x, p["ln1"]), p["qkv"]), casts.matmul)
         q, k, v = (a.reshape(*x.shape[:2], config.heads, -1) for a in jnp.split(qkv, 3, -1))
-        weights = casts.causal_softmax(jnp.einsum("bthd,bshd->bhts", q, k), q.shape[-1])
-        h = jnp.einsum("bhts,bshd->bthd", weights, v)
-        x = cast(x + dense(h.reshape(x.shape), p["out"]), casts.residual)
+        x = cast(x + dense(casts.attend(q, k, v).reshape(x.shape), p["out"]), casts.residual)
         h = activate(casts.dot(norm(x, p["ln2"]), p["up"][0]), p["up"][1])
         return cast(x + dense(h, p["down"]), casts.residual)
 
@@ -86,21 +84,46 @@ def loss(config: Config, params: Any, text: jax.Array, casts: Casts) -> jax.Arra
         x, _ = jax.lax.scan(lambda x, p: (block(x, p), None), x, params["blocks"])
     else:
         x = functools.reduce(block, params["blocks"], x)
-    return casts.cross_entropy(casts.dot(norm(x, params["ln"]), params["tokens"].T), text[:, 1:])
+    return casts.head_loss(norm(x, params["ln"]), params["tokens"].T, text[:, 1:])
 
 
+TINY = Config(layers=1, heads=2, width=16, context=8, batch=2)
+GPT2 = Model(
+    init,
+    hand_cast_losses(loss, *REAL_SIZE_ROWS),
+    {
+        "full": Config(layers=12, heads=12, width=768, context=1024, batch=16, vocab=50304),
+        "small": Config(layers=2, heads=2, width=128, context=512, batch=4, vocab=4096),
+        "tiny": TINY,
+    },
+)
+LONG = Model(
+    init,
+    GPT2.losses,
+    {
+        "full": Config(layers=4, heads=12, width=768, context=8192, batch=2, vocab=50304),
+        "small": Config(layers=2, heads=2, width=128, context=2048, batch=1, vocab=4096),
+        "tiny": TINY,
+    },
+)
 MODEL = Model(
     init,
-    hand_cast_losses(loss, *HAND_CASTS),
+    hand_cast_losses(
+        loss,
+        *("float32", "matmul_only", "matmul_only_recompute", "torch_like", "hand_tuned"),
+        *("hand_tuned_recompute", "all_bf16", "jmp", "torch_like_cudnn", "expert"),
+    ),
     {
         "full": Config(),
         "small": Config(layers=4, heads=4, width=128, context=64, batch=8),
-        "tiny": Config(layers=1, heads=2, width=16, context=8, batch=2),
+        "tiny": TINY,
     },
 )
 SCANNED = Model(
     init,
-    hand_cast_losses(loss, "float32", "hand_tuned", "torch_like"),
+    hand_cast_losses(
+        loss, "float32", "torch_like", "hand_tuned", "hand_tuned_recompute", "jmp", "expert"
+    ),
     {
         size: dataclasses.replace(config, layers=2 * config.layers, scan=True)
         for size, config in MODEL.configs.items()

@@ -7,7 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks.models.base import Casts, Model, cast, hand_cast_losses, normal_like, shaped
+from benchmarks.models.base import (
+    REAL_SIZE_ROWS,
+    Casts,
+    Model,
+    cast,
+    hand_cast_losses,
+    normal_like,
+    shaped,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,27 +80,39 @@ def loss(config: Config, params: Any, text: jax.Array, casts: Casts) -> jax.Arra
     def block(x: jax.Array, p: Any) -> jax.Array:
         h = norm(x, p["ln1"])
         q, k, v = (casts.dot(h, p[name]).reshape(*x.shape[:2], -1, head_size) for name in "qkv")
-        q, k = rotate(q), rotate(k)
-        k, v = (jnp.repeat(a, config.heads // config.kv_heads, 2) for a in (k, v))
-        weights = casts.causal_softmax(jnp.einsum("bthd,bshd->bhts", q, k), head_size)
-        h = jnp.einsum("bhts,bshd->bthd", weights, v)
-        x += casts.dot(h.reshape(x.shape), p["out"])
+        x += casts.dot(casts.attend(rotate(q), rotate(k), v).reshape(x.shape), p["out"])
         h = norm(x, p["ln2"])
         return x + casts.dot(swiglu(casts.dot(h, p["gate"]), casts.dot(h, p["up"])), p["down"])
 
     stream = cast(params["tokens"][text[:, :-1]], casts.residual)
     x = functools.reduce(block, params["blocks"], stream)
-    return casts.cross_entropy(casts.dot(norm(x, params["ln"]), params["head"]), text[:, 1:])
+    return casts.head_loss(norm(x, params["ln"]), params["head"], text[:, 1:])
 
 
 MODEL = Model(
     init,
-    hand_cast_losses(loss, "float32", "hand_tuned", "torch_like"),
+    hand_cast_losses(
+        loss, "float32", "torch_like", "hand_tuned", "jmp", "expert", "expert_chunked"
+    ),
     {
         "full": Config(),
         "small": Config(
             4, heads=4, kv_heads=2, width=128, hidden=352, context=64, batch=8, vocab=512
         ),
         "tiny": Config(1, heads=2, kv_heads=1, width=16, hidden=32, context=8, batch=2, vocab=32),
+    },
+)
+# The layers and the vocabulary of Llama 3.2 1B, at a quarter of its depth and with its own head.
+LARGE = Model(
+    init,
+    hand_cast_losses(loss, *REAL_SIZE_ROWS),
+    {
+        "full": Config(
+            4, heads=32, kv_heads=8, width=2048, hidden=8192, context=2048, batch=8, vocab=128256
+        ),
+        "small": Config(
+            2, heads=4, kv_heads=1, width=128, hidden=512, context=512, batch=4, vocab=8192
+        ),
+        "tiny": MODEL.configs["tiny"],
     },
 )
