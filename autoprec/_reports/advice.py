@@ -3,21 +3,17 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from autoprec._policy.dtypes import FP16
 from autoprec._policy.policy import Policy
 from autoprec._reports import matmuls, ranges, search, walk
-from autoprec._reports.findings import Audit
-from autoprec._reports.trials import Outcome, Trials
+from autoprec._reports.clock import OutOfTime
+from autoprec._reports.trials import Outcome, Tolerance, Trials
 
 _MARGIN = 4  # Other batches have larger gradients than the audited one.
 _LARGEST_SCALE = 2.0**24
 _TIGHTENINGS = (1, 0.9, 0.7, 0.4, 0)
-_UNNAMED = (
-    "Ops outside any module can only be widened together. Put layers under jax.named_scope to get "
-    "a rule for each."
-)
 
 
 def recommended_scale(trials: Trials, widened: Collection[search.Path] = ()) -> float:
@@ -30,42 +26,78 @@ def recommended_scale(trials: Trials, widened: Collection[search.Path] = ()) -> 
     return min(2.0 ** math.floor(math.log2(room)), _LARGEST_SCALE)
 
 
-def with_policy(report: Audit, trials: Trials, tolerance: float, fixed_scale: bool) -> Audit:
-    """Returns `report` with the result of a search for a policy within `tolerance`."""
-    base = report.audited_policy
+@dataclasses.dataclass(frozen=True)
+class Advice:
+    """What a search found.
 
-    def scale(choice: search.Choice) -> float:
+    Attributes:
+        policy: A policy that met the tolerance in a compiled run, or None.
+        choice: The layers that it widens.
+        scale: The loss scale of that run.
+        outcome: The errors of that run.
+        timed_out: Whether the time budget ended the search.
+    """
+
+    policy: Policy | None = None
+    choice: search.Choice = dataclasses.field(default_factory=dict)
+    scale: float = 1.0
+    outcome: Outcome | None = None
+    timed_out: bool = False
+
+
+def find_policy(
+    trials: Trials, base: Policy, tolerance: Tolerance, scale: float | None, seconds: float | None
+) -> Advice:
+    """Returns `base` with the fewest layers widened that a search of `seconds` can find.
+
+    Each policy runs at the loss scale that suits it, unless `scale` fixes one.
+    """
+    if not trials.is_finite:
+        return Advice()
+    clock, runs, timed_out = trials.clock, set(), False
+    passed: list[search.Choice] = []
+
+    def scale_for(choice: search.Choice) -> float:
         """A layer that has left fp16 no longer holds the scale down."""
-        if fixed_scale or not trials.differentiates:
-            return report.loss_scale
-        return recommended_scale(trials, choice)
+        return scale or (recommended_scale(trials, choice) if trials.differentiates else 1.0)
 
-    layers, ruled = _layers(trials, base, trials.run(base, scale({})))
+    layers, ruled = _layers(trials, base, trials.run(base, scale_for({})))
     candidate = functools.partial(search.with_rules, base, layers=layers, ruled=ruled)
     try_bf16 = base.compute not in ("f32", "bf16", "bf16x3", "bf16x6")
 
-    def passes(choice: search.Choice, limit: float) -> bool:
-        return trials.run(candidate(choice), scale(choice)).meets(limit)
+    def passes(choice: search.Choice, share: float = 1) -> bool:
+        runs.add(policy := candidate(choice))
+        best = f"the best so far widens {min(map(len, passed))}" if passed else "none has passed"
+        clock.stage = f"policy {len(runs)} widens {len(choice)} of {len(layers)} layers; {best}"
+        outcome = trials.run(policy, scale_for(choice))
+        if tolerance.allows(outcome) and choice not in passed:
+            passed.append(choice)
+        return tolerance.allows(outcome, share)
 
-    # Compiling is slow, so only the answer is compiled. XLA's fusions round a little differently;
-    # if that tips it over the tolerance, search again with room to spare.
-    for share in _TIGHTENINGS if trials.is_finite else ():
-        check = functools.partial(passes, limit=share * tolerance)
-        found = search.fewest_layers(layers, check, try_bf16=try_bf16)
-        choice = dict.fromkeys(layers, "f32") if found is None else found
-        if passes(choice, tolerance):
-            policy = candidate(choice)
-            error = trials.run(policy, scale(choice), compiled=True).worst
-            if error <= tolerance:
-                return dataclasses.replace(
-                    report,
-                    tolerance=tolerance,
-                    policy=policy,
-                    policy_error=error,
-                    policy_scale=scale(choice),
-                    notes=(*report.notes, _UNNAMED) if () in choice else report.notes,
-                )
-    return dataclasses.replace(report, tolerance=tolerance)
+    def answers() -> Iterator[search.Choice]:
+        nonlocal timed_out
+        everything = dict.fromkeys(layers, "f32")
+        try:
+            # XLA's fusions round a little differently. If that tips an answer over the
+            # tolerance, search again with room to spare.
+            for share in _TIGHTENINGS:
+                with clock.budget(seconds):
+                    check = functools.partial(passes, share=share)
+                    found = search.fewest_layers(layers, check, try_bf16=try_bf16)
+                yield everything if found is None else found
+        except OutOfTime:
+            timed_out = True
+            yield from sorted(passed, key=lambda c: (len(c), list(c.values()).count("f32")))
+            yield from [dict.fromkeys(layers, "bf16")] if try_bf16 else []
+            yield everything
+
+    for choice in filter(passes, answers()):
+        # Compiling is slow, so only answers are compiled.
+        clock.stage = f"checking under jit a policy that widens {len(choice)} layers"
+        outcome = trials.run(candidate(choice), scale_for(choice), compiled=True)
+        if tolerance.allows(outcome):
+            return Advice(candidate(choice), choice, scale_for(choice), outcome, timed_out)
+    return Advice(timed_out=timed_out)
 
 
 def _layers(

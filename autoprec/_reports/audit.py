@@ -12,11 +12,17 @@ import numpy as np
 from autoprec import _jax
 from autoprec._policy.policy import Policy, PolicyLike, get_policy
 from autoprec._reports import fp8, matmuls, walk
-from autoprec._reports.advice import recommended_scale, with_policy
+from autoprec._reports.advice import Advice, find_policy, recommended_scale
 from autoprec._reports.call import ArgNums, Call, check_arguments
+from autoprec._reports.clock import Clock
 from autoprec._reports.findings import Audit
-from autoprec._reports.trials import Trials
+from autoprec._reports.trials import Outcome, Tolerance, Trials
 from autoprec._reports.watch import Overflow
+
+_UNNAMED = (
+    "Ops outside any module can only be widened together. Put layers under jax.named_scope to get "
+    "a rule for each."
+)
 
 
 def audit(
@@ -24,14 +30,18 @@ def audit(
     policy: PolicyLike,
     *,
     tolerance: float | None = None,
+    absolute_tolerance: float | None = None,
+    time_budget: float | None = None,
     loss_scale: float | None = None,
     argnums: ArgNums = 0,
+    progress: bool = True,
 ) -> Callable[..., Audit]:
     """Returns a function that runs `fn` under `policy` and in float32, and compares the two.
 
     If `fn` returns a scalar loss, or a tuple that starts with one, its gradient is audited too.
-    The report prints as a table, shows as HTML in a notebook, draws each matmul's range with
-    `plot()`, and holds its data in `overflow`, `underflow`, `error`, `gradient_error`, `matmuls`,
+    The report prints its verdict and its worst matmuls, shows as HTML in a notebook, lists every
+    matmul with `table()` and draws their ranges with `plot()`. Its data is in `needs_action`,
+    `findings`, `overflow`, `underflow`, `error`, `gradient_error`, `absolute_error`, `matmuls`,
     `recommended_scale` and `policy`. It runs one op at a time, so give it one small batch.
 
     Args:
@@ -39,9 +49,13 @@ def audit(
         policy: The policy to audit. It replaces one that `fn` was wrapped with.
         tolerance: If given, the report's `policy` widens as few layers as the search can so that
             nothing overflows, and the result and gradient have at most this relative error.
+        absolute_tolerance: The same for the largest error of any one number that `fn` returns.
+        time_budget: Seconds after which the search stops, and returns its best policy so far.
+            The first measurements and the last check of that policy come on top.
         loss_scale: The scale to run the backward pass at. Without it the report describes an
             unscaled run, and the search runs each policy at the scale that suits it.
         argnums: The arguments to differentiate, as in `jax.grad`; None for the forward pass alone.
+        progress: Whether to say on stderr, every few seconds, what the audit is doing.
 
     >>> import autoprec, jax, jax.numpy as jnp
     >>> def model(x):
@@ -53,47 +67,68 @@ def audit(
     """
     check_arguments("audit", fn, argnums)
     audited = get_policy(policy)
-    _check_positive("tolerance", tolerance, "a relative error such as 0.01")
-    _check_positive("loss_scale", loss_scale, "a number such as 2.0**15")
+    bounds = Tolerance(
+        _positive("tolerance", tolerance, "a relative error such as 0.01"),
+        _positive("absolute_tolerance", absolute_tolerance, "an error such as 0.05"),
+    )
+    seconds = _positive("time_budget", time_budget, "seconds, such as 60")
+    scale = _positive("loss_scale", loss_scale, "a number such as 2.0**15")
+    searches = bool(bounds.relative or bounds.absolute)
+    if seconds and not searches:
+        raise ValueError(
+            f"time_budget={time_budget} would have no effect, since there is nothing to search "
+            "for. Pass tolerance or absolute_tolerance too."
+        )
 
     def run(*args: Any, **kwargs: Any) -> Audit:
-        trials = Trials(Call(fn, args, kwargs, argnums), audited)
-        if loss_scale is not None and not trials.differentiates:
+        trials = Trials(Call(fn, args, kwargs, argnums), audited, Clock(progress=progress))
+        if scale and not trials.differentiates:
             raise ValueError(
                 f"loss_scale={loss_scale} would have no effect, since {trials.why_forward_only}. "
                 "Audit the loss function itself, or leave loss_scale out."
             )
-        scale = float(loss_scale or 1)
-        report = _report(trials, audited, scale, explain_forward_only=argnums is not None)
-        if tolerance is None:
-            return report
-        return with_policy(report, trials, float(tolerance), fixed_scale=loss_scale is not None)
+        trials.clock.stage = "running the audited policy"
+        trials.run(audited, scale or 1.0)
+        advice = find_policy(trials, audited, bounds, scale, seconds) if searches else Advice()
+        notes = _notes(trials, explain_forward_only=argnums is not None)
+        report = _report(trials, audited, scale or 1.0, bounds, advice)
+        return dataclasses.replace(report, notes=(*notes, *[_UNNAMED] * (() in advice.choice)))
 
     return run
 
 
-def _check_positive(name: str, value: Any, example: str) -> None:
+def _positive(name: str, value: Any, example: str) -> float | None:
     if value is None:
-        return
+        return None
     is_scalar = isinstance(value, (jax.Array, np.ndarray)) and not value.shape
     if isinstance(value, bool) or not (isinstance(value, numbers.Real) or is_scalar):
         raise TypeError(f"{name}={value!r} is not a number. Pass {example}.")
     if not 0 < float(value) < math.inf:
         raise ValueError(f"{name}={value!r} is not positive and finite. Pass {example}.")
+    return float(value)
 
 
-def _report(trials: Trials, policy: Policy, scale: float, explain_forward_only: bool) -> Audit:
-    reference = trials.reference
-    outcome = trials.run(policy, scale)
-    recommended = scaled = None
+def _report(
+    trials: Trials, policy: Policy, scale: float, bounds: Tolerance, advice: Advice
+) -> Audit:
+    reference, found = trials.reference, advice.outcome
+    outcome = scaled = trials.run(policy, scale)
+    recommended = None
     if trials.differentiates:
-        recommended = recommended_scale(trials)
-        scaled = trials.run(policy, recommended).gradient_error
+        trials.clock.stage = "running at the recommended loss scale"
+        recommended = recommended_scale(trials, advice.choice)
+        scaled = trials.run(advice.policy or policy, recommended)
+    limit = bounds.relative or matmuls.NOTICEABLE
+
+    def judged(scale: float, run: Outcome) -> matmuls.Judged:
+        return matmuls.Judged(scale, is_off=(run.gradient_error or 0) > limit)
+
+    runs = judged(scale, outcome), judged(recommended or scale, scaled)
     rows = {
-        key: matmuls.describe(measured, scale, recommended)
+        key: matmuls.describe(measured, *runs, limit, measured.place.path in advice.choice)
         for key, measured in reference.matmuls.items()
     }
-    lossy = (key for key, m in reference.backward_order.items() if matmuls.underflows(m, scale))
+    backward = (rows[key] for key in reference.backward_order)
     overflow = outcome.overflow or _float32_overflow(trials)
     if overflow and trials.differentiates and not overflow.backward:
         overflow = _with_true_pass(overflow, trials.call, policy)
@@ -102,12 +137,19 @@ def _report(trials: Trials, policy: Policy, scale: float, explain_forward_only: 
         loss_scale=scale,
         error=outcome.error,
         gradient_error=outcome.gradient_error,
+        absolute_error=outcome.absolute_error,
         overflow=overflow,
-        underflow=next((rows[key] for key in lossy), None),
+        underflow=next((m for m in backward if (m.lost_norm or 0) > matmuls.NOTICEABLE), None),
         matmuls=tuple(rows.values()),
         recommended_scale=recommended,
-        scaled_gradient_error=scaled,
-        notes=tuple(_notes(trials, explain_forward_only)),
+        scaled_gradient_error=scaled.gradient_error,
+        tolerance=bounds.relative,
+        absolute_tolerance=bounds.absolute,
+        policy=advice.policy,
+        policy_error=found and found.worst,
+        policy_absolute_error=found and found.absolute_error,
+        policy_scale=advice.scale,
+        timed_out=advice.timed_out,
     )
 
 

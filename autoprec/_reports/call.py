@@ -139,7 +139,7 @@ class Call:
         return _trace(lambda *arrays: run(arrays), self.arrays)
 
     def with_backward(self, policy: Policy | None, matmul: Any = None) -> Program:
-        """Traces the function and the gradient of its first result times a loss scale."""
+        """Traces the function, and adds the gradient of its first result times a loss scale."""
         run = self._under(policy, matmul)
 
         def both(*inputs: Any) -> list[list[Any]]:
@@ -147,14 +147,14 @@ class Call:
 
             def total(parameters: list[Any]) -> tuple[jax.Array, list[Any]]:
                 given = dict(zip(self.parameters, parameters, strict=True))
-                results = run([given.get(i, array) for i, array in enumerate(arrays)])[0]
-                sums = [jnp.real(x).astype(F32).sum() for x in results if is_float(x)]
+                results = run([given.get(i, array) for i, array in enumerate(arrays)])
+                sums = [jnp.real(x).astype(F32).sum() for x in results[0] if is_float(x)]
                 return sum(sums[1:], sums[0]), results
 
             _, pullback, results = jax.vjp(
                 total, [arrays[i] for i in self.parameters], has_aux=True
             )
-            return [results, *pullback(scale)]
+            return [*results, *pullback(scale)]
 
         try:
             return _trace(both, [*self.arrays, np.float32(1)])

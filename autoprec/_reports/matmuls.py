@@ -2,14 +2,16 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from autoprec._formats.matmul import Format
 from autoprec._reports import fp8
 from autoprec._reports.ranges import Magnitudes, limits
 from autoprec._reports.reference import Measured
 
-_NOTICEABLE = 0.1  # Losing this share of a gradient's norm counts as an underflow.
+NOTICEABLE = 0.1  # An error, or a lost share of a gradient's norm, that matters by default.
+LITTLE_HEADROOM = 4
+WIDEN, SCALE = "widen", "scale"
 
 
 class Range(NamedTuple):
@@ -43,7 +45,11 @@ class MatmulReport:
         headroom: How many times larger its operands and result could be. Below 1 they overflow.
         underflow: The share of nonzero gradients that become zero at the audited loss scale, in
             whichever of its two operands and its result has most. None without a gradient.
-        scaled_underflow: The same at the recommended loss scale.
+        scaled_underflow: The same at the recommended loss scale, under any policy found.
+        lost_norm: The share of that gradient's norm that `underflow` stands for.
+        underflow_matters: Whether that loss needs action.
+        action: `"widen"` if it needs a wider format, `"scale"` if it needs the recommended loss
+            scale, and otherwise "".
         values: The magnitudes of its operands and result (in FP8, its left operand), or None.
         gradients: The magnitudes of their unscaled gradients, or None.
     """
@@ -57,12 +63,38 @@ class MatmulReport:
     headroom: float
     underflow: float | None
     scaled_underflow: float | None
+    lost_norm: float | None
+    underflow_matters: bool
+    action: str
     values: Range | None
     gradients: Range | None
 
+    def rank(self) -> tuple[Any, ...]:
+        """Returns a key that sorts the worst matmul first."""
+        urgency = (WIDEN, SCALE, "").index(self.action)
+        lost = (self.lost_norm or 0) * self.underflow_matters
+        return urgency, min(self.headroom, LITTLE_HEADROOM), -max(self.error, lost)
 
-def describe(measured: Measured, scale: float, recommended: float | None) -> MatmulReport:
-    """Returns the figures of one matmul, at a loss scale and at the recommended one."""
+
+class Judged(NamedTuple):
+    """A run's loss scale, and whether the error of its whole gradient is too large."""
+
+    scale: float
+    is_off: bool
+
+
+def describe(
+    measured: Measured, audited: Judged, advised: Judged, limit: float, widened: bool
+) -> MatmulReport:
+    """Returns the figures of one matmul.
+
+    Args:
+        measured: What the float32 run saw.
+        audited: The run that the user asked for.
+        advised: The run at the recommended loss scale, under any policy found.
+        limit: The largest relative error that the user accepts.
+        widened: Whether that policy widens this matmul.
+    """
     format, place, values = measured.site.format, measured.place, measured.values
     # Attention's scores, for one, are float32 under fp16.
     held = [values["lhs"], values["rhs"]]
@@ -73,24 +105,44 @@ def describe(measured: Measured, scale: float, recommended: float | None) -> Mat
     gradients = list(measured.gradients.values())
     if fp8.scaling(format, "gradients") and "result" in measured.gradients:
         gradients = [measured.gradients["result"]]
+    error = _error(measured)
+    headroom = limits(format.operand_dtype)[1] / narrow.largest if narrow.largest else math.inf
+    needs_range = widened or headroom < 1 or math.isinf(error)
+    largest = max((gradient.largest for gradient in gradients), default=0)
+    too_large = largest * audited.scale > limits(format.operand_dtype)[1]
+    for_underflow = _underflow_action(measured, audited, advised, limit, widened)
     return MatmulReport(
         op=measured.site.op,
         module=place.module,
         source=place.source,
         iteration=place.iteration,
         format=format.name,
-        error=_error(measured),
-        headroom=limits(format.operand_dtype)[1] / narrow.largest if narrow.largest else math.inf,
-        underflow=_lost(measured, scale),
-        scaled_underflow=_lost(measured, recommended or scale),
+        error=error,
+        headroom=headroom,
+        underflow=_lost(measured, audited.scale),
+        scaled_underflow=0.0 if widened and gradients else _lost(measured, advised.scale),
+        lost_norm=_lost_norm(measured, audited.scale) if gradients else None,
+        underflow_matters=bool(for_underflow),
+        action=WIDEN if needs_range else SCALE if too_large else for_underflow,
         values=_range(values["lhs"] if fp8.scaling(format, "inputs") else narrow, format, "inputs"),
         gradients=_range(sum(gradients, Magnitudes()), format, "gradients"),
     )
 
 
-def underflows(measured: Measured, scale: float) -> bool:
-    """Returns whether enough is lost to matter. Attention always loses many negligible values."""
-    return (_lost(measured, scale, power=2) or 0) > _NOTICEABLE**2
+def _underflow_action(
+    measured: Measured, audited: Judged, advised: Judged, limit: float, widened: bool
+) -> str:
+    """It goes by the norm that is lost. A softmax always loses many negligible values."""
+    lost = _lost_norm(measured, audited.scale)
+    if lost <= (min(limit, NOTICEABLE) if audited.is_off else NOTICEABLE):
+        return ""
+    if _lost_norm(measured, advised.scale) <= lost / 2:
+        return SCALE
+    return WIDEN if widened or advised.is_off else ""
+
+
+def _lost_norm(measured: Measured, scale: float) -> float:
+    return math.sqrt(_lost(measured, scale, power=2) or 0)
 
 
 def harm(measured: Measured) -> float:

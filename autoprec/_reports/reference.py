@@ -14,6 +14,7 @@ from autoprec import _jax
 from autoprec._policy import safety
 from autoprec._policy.dtypes import BF16, F32, FP16
 from autoprec._reports import fp8
+from autoprec._reports.clock import Clock
 from autoprec._reports.interpreter import bind
 from autoprec._reports.place import Place
 from autoprec._reports.probe import Site, probe_p
@@ -56,8 +57,8 @@ class Reference(Watcher):
         fp16_gradients: By module, the largest magnitude that the backward pass holds in fp16.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, clock: Clock) -> None:
+        super().__init__(clock)
         self.matmuls: dict[Any, Measured] = {}
         self.backward_order: dict[Any, Measured] = {}
         self.fp16_gradients: dict[tuple[str, ...], float] = defaultdict(float)

@@ -5,7 +5,7 @@ import html
 import io
 import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,23 +38,10 @@ class Code:
     text: str
 
 
-@dataclasses.dataclass(frozen=True)
-class Table:
-    """Rows under headings. The columns in `numeric` are aligned right."""
-
-    title: str
-    headings: Sequence[str]
-    rows: Sequence[Sequence[Span]]
-    numeric: Sequence[str] = ()
-
-
-Block = Span | Code | Table
-
-
 class Shown:
     """Gives a report its `str`, its rich rendering and its notebook HTML."""
 
-    def _blocks(self) -> list[Block]:
+    def _blocks(self) -> Iterable["Block"]:
         raise NotImplementedError
 
     def __rich__(self) -> RenderableType:
@@ -62,7 +49,7 @@ class Shown:
 
     def __repr__(self) -> str:
         out = io.StringIO()
-        width = shutil.get_terminal_size((100, 24)).columns
+        width = shutil.get_terminal_size((120, 24)).columns
         console = Console(file=out, width=width, force_jupyter=False, color_system=None)
         for block in self._blocks():
             console.print(_to_rich(block), soft_wrap=not isinstance(block, Table))
@@ -70,6 +57,22 @@ class Shown:
 
     def _repr_html_(self) -> str:
         return f'<div style="overflow-x:auto">{"".join(map(_to_html, self._blocks()))}</div>'
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Table(Shown):
+    """Rows under headings. The columns in `numeric` are aligned right."""
+
+    title: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[Span]]
+    numeric: Sequence[str] = ()
+
+    def _blocks(self) -> Iterable["Block"]:
+        return [self]
+
+
+Block = Span | Code | Table
 
 
 def dtype_name(dtype: Any) -> str:
@@ -114,14 +117,15 @@ def _to_rich(block: Block) -> RenderableType:
     if isinstance(block, Code):
         return Text(block.text, "bold")
     table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
-    # Other columns wrap first, so that a path can be copied into a rule.
+    first, *others = block.headings
+    rigid = [not any(" " in row[i + 1].text for row in block.rows) for i in range(len(others))]
+    # Columns of several words wrap first, so that a path can be copied into a rule.
     paths = min(max((len(row[0].text) for row in block.rows), default=0), _LONGEST_PATH)
-    table.add_column(block.headings[0], width=max(paths, len(block.headings[0])), overflow="fold")
-    for heading in block.headings[1:]:
+    table.add_column(first, width=None if all(rigid) else max(paths, len(first)), overflow="fold")
+    for heading, is_rigid in zip(others, rigid, strict=True):
         numeric = heading in block.numeric
-        table.add_column(
-            heading, justify="right" if numeric else "left", no_wrap=numeric, overflow="fold"
-        )
+        justify: Any = "right" if numeric else "left"
+        table.add_column(heading, justify=justify, no_wrap=numeric or is_rigid, overflow="fold")
     for row in block.rows:
         table.add_row(*(Text(cell.text, cell.tone) for cell in row))
     return Group(Text(f"\n{block.title}", "bold"), table, Text())

@@ -12,6 +12,7 @@ from jax.extend.core import jaxpr_as_fun
 from autoprec import _jax
 from autoprec._policy.policy import Policy
 from autoprec._reports.call import Call, Program
+from autoprec._reports.clock import Clock
 from autoprec._reports.fp8 import run_first_step
 from autoprec._reports.probe import probed_matmul
 from autoprec._reports.reference import Reference, squared_norm
@@ -21,18 +22,33 @@ from autoprec._reports.watch import Overflow, Watcher
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """How one run differed from float32. Errors are relative, in the Euclidean norm."""
+    """How one run differed from float32. See `Audit` for the three errors."""
 
     error: float
     gradient_error: float | None
+    absolute_error: float
     overflow: Overflow | None
 
     @property
     def worst(self) -> float:
         return max(self.error, self.gradient_error or 0)
 
-    def meets(self, tolerance: float) -> bool:
-        return self.overflow is None and self.worst <= tolerance
+
+@dataclasses.dataclass(frozen=True)
+class Tolerance:
+    """The bounds that the user set on the relative errors, and on the absolute one."""
+
+    relative: float | None
+    absolute: float | None
+
+    def allows(self, outcome: Outcome, share: float = 1) -> bool:
+        """Returns whether nothing overflowed, and the errors are within `share` of the bounds."""
+        errors = (outcome.worst, self.relative), (outcome.absolute_error, self.absolute)
+        return (
+            outcome.overflow is None
+            and math.isfinite(outcome.worst)
+            and all(bound is None or error <= share * bound for error, bound in errors)
+        )
 
 
 class Trials:
@@ -40,13 +56,14 @@ class Trials:
 
     Attributes:
         call: What is run.
+        clock: What runs report their progress to.
         reference: The float32 run's measurements.
         differentiates: Whether runs include a backward pass that the function itself lacks.
         why_forward_only: The reason if they don't.
         is_finite: Whether the float32 run's results are.
     """
 
-    def __init__(self, call: Call, policy: Policy) -> None:
+    def __init__(self, call: Call, policy: Policy, clock: Clock) -> None:
         for name, array in zip(call.names, call.arrays, strict=True):
             if isinstance(array, (jax.ShapeDtypeStruct, jax.core.Tracer)):
                 raise TypeError(
@@ -58,17 +75,23 @@ class Trials:
                 "The function returns no floating-point array, so audit has nothing to compare. "
                 "Return the loss or the logits."
             )
-        self.call = call
+        self.call, self.clock = call, clock
         self.why_forward_only = _why_forward_only(call)
         self.differentiates = not self.why_forward_only
         self._arrays = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in call.arrays]
         self._outcomes: dict[Any, Outcome] = {}
         self._latest: tuple[Policy, Program] | None = None
 
+        clock.stage = "measuring each matmul in float32"
         probed = self._trace(_without_recompute(policy), probed_matmul)
-        self.reference = Reference()
+        self.reference = Reference(clock)
         self._expected = _grouped(probed, self.reference.run(probed.jaxpr, self._inputs(1)))
-        self.is_finite = all(np.isfinite(x).all() for group in self._expected for x in group)
+        if self.differentiates:
+            self.is_finite = all(
+                np.isfinite(x).all() for x in self._expected[0] + self._expected[-1]
+            )
+        else:
+            self.is_finite = all(_is_finite_or_masked(x) for xs in self._expected for x in xs)
 
     def program(self, policy: Policy) -> Program:
         """Returns the call as traced under `policy`."""
@@ -80,8 +103,9 @@ class Trials:
         """Runs under `policy`: op by op while watching for overflows, or else under jit."""
         key = policy, scale, compiled
         if key not in self._outcomes:
+            self.clock.tick()
             program = self._trace(policy) if compiled else self.program(policy)
-            watcher = Watcher(self.reference.overflows)
+            watcher = Watcher(self.clock, self.reference.overflows)
             if compiled:
                 outputs = jax.jit(jaxpr_as_fun(program.jaxpr))(*self._inputs(scale))
             else:
@@ -89,10 +113,11 @@ class Trials:
             groups = _grouped(program, outputs)
             if self.differentiates:
                 error = _error(groups[0], self._expected[0])
-                gradient_error = _error(groups[1], self._expected[1], scale)
+                gradient_error = _error(groups.pop(), self._expected[-1], scale)
             else:
                 error, gradient_error = max(map(_error, groups, self._expected)), None
-            self._outcomes[key] = Outcome(error, gradient_error, watcher.unexpected)
+            absolute = max(map(_absolute_error, groups, self._expected))
+            self._outcomes[key] = Outcome(error, gradient_error, absolute, watcher.unexpected)
         return self._outcomes[key]
 
     def _trace(self, policy: Policy, matmul: Any = None) -> Program:
@@ -127,14 +152,31 @@ def _grouped(program: Program, outputs: Sequence[Any]) -> list[list[np.ndarray]]
     return [[_jax.to_numpy(x) for x in group] for group in floats]
 
 
+def _is_finite_or_masked(x: np.ndarray) -> bool:
+    """Logits may hold -inf on purpose."""
+    finite = np.isfinite(x)
+    return bool(finite.all() or (finite.any() and (finite | (x == -np.inf)).all()))
+
+
+def _difference(found: np.ndarray, expected: np.ndarray, scale: float = 1) -> np.ndarray:
+    found = found.astype(np.result_type(np.float32, expected.dtype)) / scale
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.where(found == expected, 0, found - expected)  # Equal infinities agree.
+
+
 def _error(found: Sequence[np.ndarray], expected: Sequence[np.ndarray], scale: float = 1) -> float:
-    difference = size = 0.0
-    for a, b in zip(found, expected, strict=True):
-        a = a.astype(np.result_type(np.float32, b.dtype)) / scale
-        masked = np.isinf(b) & (a == b)  # Logits may hold -inf on purpose.
-        with np.errstate(invalid="ignore", over="ignore"):
-            difference += squared_norm(np.where(masked, 0, a - b))
-        size += squared_norm(np.where(masked, 0, b))
+    pairs = zip(found, expected, strict=True)
+    difference = sum(squared_norm(_difference(a, b, scale)) for a, b in pairs)
+    size = sum(squared_norm(np.where(np.isinf(b), 0, b)) for b in expected)
     if math.isinf(difference) or (difference and not size):
         return math.inf
     return math.sqrt(difference / (size or 1))
+
+
+def _absolute_error(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
+    """A metric that is NaN in float32 too, such as a mean of nothing, has no error."""
+    errors = [
+        float(np.abs(_difference(a, b)).max(initial=0, where=~np.isnan(b)))
+        for a, b in zip(found, expected, strict=True)
+    ]
+    return math.inf if any(map(math.isnan, errors)) else max(errors, default=0.0)

@@ -9,6 +9,7 @@ from jax.extend.core import JaxprEqn
 
 from autoprec import _jax
 from autoprec._policy import safety
+from autoprec._reports.clock import Clock
 from autoprec._reports.interpreter import Interpreter
 from autoprec._reports.place import Place
 from autoprec._reports.render import dtype_name
@@ -47,12 +48,14 @@ class Watcher(Interpreter):
     float32 run shows which ones those are.
     """
 
-    def __init__(self, expected: Collection[Overflow] | None = None) -> None:
+    def __init__(self, clock: Clock, expected: Collection[Overflow] | None = None) -> None:
+        self._clock = clock
         self.overflows: list[Overflow] = []
         self.unexpected: Overflow | None = None
         self._expected = None if expected is None else {_identity(o) for o in expected}
 
     def apply(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
+        self._clock.tick()
         results = self.compute(eqn, place, args)
         name = eqn.primitive.name
         if self.unexpected or not (bad := _spoilt_result(name, args, results)):
