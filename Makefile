@@ -14,7 +14,16 @@ $(error PYTHON=$(PYTHON) is not Python 3.11 or newer. Name one, as in: make PYTH
 endif
 VENVS := .venvs/py$(PYTHON_VERSION)-jax$(or $(JAX),-newest)
 
-.PHONY: help demo test test-torchao test-h100 lint bench check-costs clean
+# bench-time and test-gpu use the device that is here. Where PYTHON's own JAX sees a GPU, they use
+# that installation as it is, and need no network.
+ifneq ($(filter bench-time test-gpu,$(MAKECMDGOALS)),)
+OWN_GPU := $(shell "$(PYTHON)" -c 'import jax; print(jax.devices("gpu")[0].id)' 2>/dev/null)
+GPU := $(or $(OWN_GPU),$(wildcard /dev/nvidiactl))
+TIME_VENV := $(if $(OWN_GPU),,$(VENVS)/$(if $(GPU),gpu,time)/installed)
+TIME_PYTHON := $(if $(OWN_GPU),"$(PYTHON)",$(dir $(TIME_VENV))bin/python)
+endif
+
+.PHONY: help demo test test-torchao test-h100 test-gpu lint bench bench-time check-costs clean
 .PRECIOUS: $(VENVS)/%/installed
 
 help:  ## List the targets
@@ -37,12 +46,20 @@ lint: $(VENVS)/lint/installed  ## Run ruff on everything and mypy on the package
 bench: $(VENVS)/bench/installed  ## Compare with hand-placed casts, compiled for an H100 (Linux)
 	JAX_PLATFORMS=cpu $(<D)/bin/python benchmarks/run.py $(ARGS)
 
+bench-time: $(TIME_VENV)  ## Time a step beside torch.autocast on this machine
+	$(TIME_PYTHON) -m benchmarks.speed $(ARGS)
+
 check-costs: $(VENVS)/bench/installed  ## Fail if an H100 compile misses a cost target (Linux)
 	JAX_PLATFORMS=cpu $(<D)/bin/python -m benchmarks.check_costs $(ARGS)
 
 test-h100: $(VENVS)/bench/installed  ## Check an H100 compile's rounding and FP8 kernels (Linux)
 	JAX_PLATFORMS=cpu $(<D)/bin/python -m tests.training.h100_rounding
 	JAX_PLATFORMS=cpu $(<D)/bin/python -m pytest -q tests/formats/test_h100.py $(ARGS)
+
+test-gpu: $(TIME_VENV)  ## Run the tests that need a GPU, then time it
+	$(TIME_PYTHON) -m pytest -q -rs tests/gpu $(ARGS)
+	$(if $(GPU),$(TIME_PYTHON) -m benchmarks.speed --layers 2 \
+		--rows torch_like_cudnn autoprec torch_sdpa torch_sdpa_compiled)
 
 clean:  ## Remove the virtualenvs and build products
 	rm -rf .venvs .build dist autoprec.egg-info

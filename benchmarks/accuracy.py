@@ -31,7 +31,7 @@ class GradientError:
     def _gradients(self, row: str) -> list[np.ndarray]:
         # By default XLA:CPU skips roundings that a GPU makes, such as that of a matmul's result.
         step = jax.jit(
-            rows.step(self._model, row, self._config),
+            rows.step(self._model, row, self._config, cudnn=False),
             compiler_options={"xla_allow_excess_precision": False},
         )
         leaves = (jax.tree.leaves(step(*inputs)[1]) for inputs in self._inputs)

@@ -8,13 +8,21 @@ import jax
 
 import autoprec
 from benchmarks.models import MODELS, Model
+from benchmarks.models.base import without_cudnn
 
-POLICIES: dict[str, Any] = {
-    "autoprec": "bf16",
-    "autoprec_bf16_activations": autoprec.get_policy("bf16", activation_dtype="bf16"),
-    "autoprec_no_recompute": autoprec.get_policy("bf16", recompute=False),
-    "fp8": "fp8",
-    "fp8_rowwise": "fp8_rowwise",
+POLICIES: dict[str, tuple[str, dict[str, Any]]] = {
+    "autoprec": ("bf16", {}),
+    "autoprec_bf16_activations": ("bf16", {"activation_dtype": "bf16"}),
+    "autoprec_blockwise": ("bf16", {"attention": "blockwise"}),
+    "autoprec_no_recompute": ("bf16", {"recompute": False}),
+    "fp8": ("fp8", {}),
+    "fp8_rowwise": ("fp8_rowwise", {}),
+    "int8": ("int8", {}),
+}
+_EVERYWHERE = ("autoprec", "autoprec_bf16_activations")
+_ALSO = {
+    "gpt2_long": ("autoprec_blockwise",),
+    "gpt": ("autoprec_no_recompute", "fp8", "fp8_rowwise"),
 }
 
 
@@ -25,14 +33,21 @@ def names(model: Model) -> list[str]:
 
 def default_names(model_name: str) -> list[str]:
     """Returns the rows to measure unless asked for others. Each takes a long compile."""
-    extras = [] if model_name == "gpt" else ["autoprec_no_recompute", "fp8", "fp8_rowwise"]
-    return [row for row in names(MODELS[model_name]) if row not in extras]
+    return [*MODELS[model_name].losses, *_EVERYWHERE, *_ALSO.get(model_name, ())]
 
 
-def step(model: Model, row: str, config: Any) -> Callable[[Any, Any], tuple[jax.Array, Any]]:
-    """Returns a function from parameters and a batch to the loss and its gradient."""
+def step(
+    model: Model, row: str, config: Any, *, cudnn: bool = True
+) -> Callable[[Any, Any], tuple[jax.Array, Any]]:
+    """Returns a function from parameters and a batch to the loss and its gradient.
+
+    Without `cudnn`, hand-cast rows send the same arguments to JAX's own attention.
+    """
     if row in POLICIES:
-        loss = autoprec.autocast(POLICIES[row])(functools.partial(model.losses["float32"], config))
+        compute, options = POLICIES[row]
+        policy = autoprec.get_policy(compute, **options)
+        loss = autoprec.autocast(policy)(functools.partial(model.losses["float32"], config))
     else:
-        loss = functools.partial(model.losses[row], config)
+        loss = model.losses[row] if cudnn else without_cudnn(model.losses[row])
+        loss = functools.partial(loss, config)
     return jax.value_and_grad(loss)

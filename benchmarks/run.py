@@ -1,17 +1,15 @@
 """Prints the cost of one gradient step under autoprec, beside hand-placed casts.
 
-Memory and traffic are figures from XLA's H100 compiler, which needs no GPU. Where JAX has a GPU,
-the real step is timed too, beside torch.autocast if torch is installed.
+Memory, traffic and collectives are figures from XLA's H100 compiler, which needs no GPU.
+`--measure time` times the real step on this machine, beside torch.autocast if that is installed.
 """
 
 import argparse
 import dataclasses
-import importlib.util
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 if not __package__:  # Run as a script.
     sys.path[0] = str(Path(__file__).parent.parent)
@@ -19,10 +17,10 @@ if not __package__:  # Run as a script.
 
 import jax
 
-from benchmarks import accuracy, h100, overhead, rows, targets, timing
+from benchmarks import accuracy, collectives, h100, overhead, rows, tables, targets, timing
 from benchmarks.models import MODELS
 
-MEASURES = ("compile", "error", "trace", "overhead", "time")
+MEASURES = ("compile", "error", "trace", "collectives", "overhead", "time")
 COLUMNS = {  # figure: (the measure that gives it, heading, format)
     "memory": ("compile", "Memory, MiB", ".0f"),
     "traffic": ("compile", "Traffic, GiB", ".2f"),
@@ -37,7 +35,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--models", nargs="+", choices=MODELS, default=list(MODELS))
     add("--rows", nargs="+", metavar="ROW", help="such as torch_like, autoprec or fp8")
-    add("--measure", nargs="+", choices=MEASURES, help="default: all, but time only with a GPU")
+    add("--ours", action="store_true", help="leave out the hand-cast rows, which rarely change")
+    add(
+        "--measure",
+        nargs="+",
+        choices=MEASURES,
+        help="default: all but time, or with a GPU only time",
+    )
     add("--tiny", action="store_true", help="check that the code runs, on models of a toy size")
     add("--hlo", type=Path, metavar="FOLDER", help="save each compiled program there")
     args = parser.parse_args(argv)
@@ -46,15 +50,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         if row not in known:
             parser.error(f"The chosen models have no row {row!r}. Use one of {', '.join(known)}.")
     if args.measure is None:
-        args.measure = [m for m in MEASURES if m != "time" or jax.default_backend() == "gpu"]
-    if "compile" in args.measure:
-        try:
-            h100.device()
-        except RuntimeError as error:
-            parser.error(
-                f"Cannot compile for an H100 ({error}). Run `make bench`, which installs JAX's "
-                "CUDA plugin on Linux, or leave `compile` out of --measure."
-            )
+        args.measure = ["time"] if jax.default_backend() == "gpu" else list(MEASURES[:-1])
+    if {"compile", "collectives"}.intersection(args.measure):
+        h100.require(parser)
     return args
 
 
@@ -63,8 +61,8 @@ def measure_model(name: str, args: argparse.Namespace) -> Iterator[tuple[str, di
     model = MODELS[name]
     full, small = (model.configs["tiny" if args.tiny else size] for size in ("full", "small"))
     error = accuracy.GradientError(model, small) if "error" in args.measure else None
-    inputs = timing.inputs(model, full) if "time" in args.measure else None
     chosen = [row for row in rows.names(model) if row in (args.rows or rows.default_names(name))]
+    chosen = [row for row in chosen if row in rows.POLICIES or not args.ours]
     if "trace" in args.measure:
         traces = overhead.trace_seconds(model, [(row, full) for row in chosen])
     for index, row in enumerate(chosen):
@@ -79,26 +77,26 @@ def measure_model(name: str, args: argparse.Namespace) -> Iterator[tuple[str, di
             figures["error"] = error(row)
         if "trace" in args.measure:
             figures["trace"] = traces[index]
-        if inputs:
-            figures["time"] = timing.jax_milliseconds(model, row, full, *inputs)
+        if "time" in args.measure:
+            figures["time"] = timing.milliseconds(timing.gradient_steps(name, full, [row]))[row]
         yield row, figures
-    if inputs:
-        yield from time_torch(name, full, inputs)
+    if "time" in args.measure and not args.ours:
+        steps = timing.gradient_steps(name, full, timing.TORCH_ROWS)
+        yield from ((row, {"time": time}) for row, time in timing.milliseconds(steps).items())
 
 
-def time_torch(name: str, config: Any, inputs: Any) -> Iterator[tuple[str, dict[str, float]]]:
-    if importlib.util.find_spec("torch") is None:
-        print("torch is not installed, so torch.autocast is not timed.", file=sys.stderr)
-        return
-    from benchmarks import torch_models
-
-    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    if device == "cuda" and not torch_models.torch.cuda.is_available():
-        print("torch cannot see the GPU, so torch.autocast is not timed.", file=sys.stderr)
-        return
-    for row, compiled in (("torch.autocast, eager", False), ("torch.autocast, compiled", True)):
-        step = torch_models.step(name, config, *inputs, device=device, compiled=compiled)
-        yield row, {"time": timing.milliseconds(step)}
+def measure_collectives(ours: bool) -> Iterator[targets.Target]:
+    """Prints their table, then yields their targets."""
+    tables.heading("Eight H100s, MiB", *collectives.KINDS[:3], "others")
+    results = {}
+    for layout in collectives.LAYOUTS:
+        for row in (
+            row for row, (by_hand, _) in collectives.ROWS.items() if not (ours and by_hand)
+        ):
+            results[layout, row] = collectives.mebibytes(layout, row)
+            sizes = list(results[layout, row].values())
+            tables.row(f"{layout}: {row}", *(f"{x:.0f}" for x in (*sizes[:3], sum(sizes[3:]))))
+    yield from collectives.of_results(results)
 
 
 def measure_overhead(tiny: bool) -> Iterator[targets.Target]:
@@ -115,14 +113,6 @@ def measure_overhead(tiny: bool) -> Iterator[targets.Target]:
     yield targets.Target(what, added, targets.CALL_MILLISECONDS)
 
 
-def print_row(cells: Sequence[str], first_width: int, *, heading: bool = False) -> None:
-    """Prints one line of a Markdown table, at once, since a whole table takes minutes."""
-    first, *rest = cells
-    print(f"| {first:{first_width}} |" + "".join(f" {cell:>14} |" for cell in rest), flush=True)
-    if heading:
-        print(f"|{'-' * (first_width + 2)}|" + f"{'-' * 15}:|" * len(rest))
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     print(f"JAX {jax.__version__}. One gradient step{' of toy models' * args.tiny}.")
@@ -131,29 +121,25 @@ def main(argv: Sequence[str] | None = None) -> None:
     if "time" in args.measure:
         print(f"Steps are timed on this machine's {jax.devices()[0].device_kind}.")
     else:
-        print("No step is timed: that needs a GPU, or `--measure time`.")
+        print("No step is timed: for that, run `make bench-time`.")
 
     columns = {figure: rest for figure, (by, *rest) in COLUMNS.items() if by in args.measure}
     results = {}
     for name in args.models if columns else ():
-        print()
-        print_row([name, *(heading for heading, _ in columns.values())], 25, heading=True)
+        tables.heading(name, *(heading for heading, _ in columns.values()))
         for row, figures in measure_model(name, args):
             results[name, row] = figures
             cells = (
                 format(figures[f], spec) if f in figures else "" for f, (_, spec) in columns.items()
             )
-            print_row([row, *cells], 25)
+            tables.row(row, *cells)
 
     found = [] if args.tiny else list(targets.of_results(results))
+    if "collectives" in args.measure:
+        found += measure_collectives(args.ours)
     if "overhead" in args.measure:
         found += measure_overhead(args.tiny)
-    if found:
-        print()
-        print_row(["Target", "Measured", "At most", "Result"], 54, heading=True)
-    for target in found:
-        verdict = "met" if target.met else "missed"
-        print_row([target.what, f"{target.measured:.3f}", f"{target.limit:.2f}", verdict], 54)
+    print("", *found, sep="\n")
 
 
 if __name__ == "__main__":

@@ -5,15 +5,26 @@ from typing import NamedTuple
 
 Results = Mapping[tuple[str, str], Mapping[str, float]]  # (model, row) -> figures by name
 
-FIGURES = ("memory", "traffic", "error")
-# (model, row, baseline) -> the largest ratio allowed for each of FIGURES
+# (model, row, baseline) -> the largest ratio allowed for each figure
 RATIOS = {
-    ("gpt", "autoprec", "torch_like"): (0.90, 1.02, 0.85),
-    ("llama", "autoprec", "torch_like"): (1.00, 1.05, 1.00),
-    ("resnet50", "autoprec", "torch_like"): (1.00, 1.05, 1.00),
-    ("scanned", "autoprec", "torch_like"): (1.00, 1.05, 1.00),
-    ("gpt", "autoprec_bf16_activations", "hand_tuned"): (0.90, 0.95, 1.05),
-    ("gpt", "autoprec_bf16_activations", "all_bf16"): (1.00, 1.00, 1.00),
+    ("gpt2", "autoprec", "torch_like_cudnn"): {"memory": 0.56, "traffic": 0.95, "error": 1.00},
+    ("gpt2", "autoprec_bf16_activations", "expert_chunked"): {"memory": 1.00, "traffic": 1.00},
+    ("gpt2_long", "autoprec", "torch_like_cudnn"): {"memory": 0.40, "traffic": 0.95, "error": 1.00},
+    ("gpt2_long", "autoprec_blockwise", "torch_like"): {"memory": 0.15, "error": 1.00},
+    ("resnet50", "autoprec", "torch_like"): {"memory": 1.00, "traffic": 1.05, "error": 1.00},
+    ("llama", "autoprec", "torch_like"): {"memory": 1.00, "traffic": 1.05, "error": 1.00},
+    ("gpt", "autoprec", "torch_like"): {"memory": 0.90, "traffic": 1.02, "error": 0.85},
+    ("gpt", "autoprec_bf16_activations", "hand_tuned"): {
+        "memory": 0.90,
+        "traffic": 0.95,
+        "error": 1.05,
+    },
+    ("gpt", "autoprec_bf16_activations", "all_bf16"): {
+        "memory": 1.00,
+        "traffic": 1.00,
+        "error": 1.00,
+    },
+    ("scanned", "autoprec", "torch_like"): {"memory": 1.00, "traffic": 1.05, "error": 1.00},
 }
 TRACE_RATIO = 2.5  # to the same model without autocast
 TRACE_GROWTH = 10.0  # from 6 layers to 60
@@ -29,6 +40,10 @@ class Target(NamedTuple):
     def met(self) -> bool:
         return self.measured <= self.limit
 
+    def __str__(self) -> str:
+        verdict = "met" if self.met else "MISSED"
+        return f"{self.what}: {self.measured:.3f}, at most {self.limit:.2f}: {verdict}"
+
 
 def of_results(results: Results) -> Iterator[Target]:
     """Yields each target whose row and baseline were both measured."""
@@ -40,7 +55,7 @@ def of_results(results: Results) -> Iterator[Target]:
             yield Target(what, ours[figure] / theirs[figure], limit)
 
     for key, limits in RATIOS.items():
-        for figure, limit in zip(FIGURES, limits, strict=True):
+        for figure, limit in limits.items():
             yield from ratio(*key, figure, limit)
     for model in dict.fromkeys(model for model, _ in results):
         for row in ("autoprec", "autoprec_bf16_activations"):

@@ -1,7 +1,7 @@
 """The benchmark's models in torch, on the same parameters, to time under `torch.autocast`.
 
-They use torch's own norms, losses and convolutions. Attention is written out, as it is in the JAX
-models, so that the comparison is of casts and not of attention kernels.
+They use torch's own norms, losses and convolutions. Attention is written out, or `fused` by
+`scaled_dot_product_attention`.
 """
 
 import functools
@@ -14,7 +14,7 @@ import torch
 from torch.nn import functional
 
 
-def gpt(config: Any, params: Any, text: torch.Tensor) -> torch.Tensor:
+def gpt(config: Any, params: Any, text: torch.Tensor, fused: bool) -> torch.Tensor:
     def norm(x: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:
         return functional.layer_norm(x, gain.shape, gain, eps=1e-5)
 
@@ -24,13 +24,13 @@ def gpt(config: Any, params: Any, text: torch.Tensor) -> torch.Tensor:
     x = functional.embedding(text[:, :-1], params["tokens"]) + params["positions"]
     for p in params["blocks"]:
         qkv = dense(norm(x, p["ln1"]), p["qkv"]).chunk(3, -1)
-        x = x + dense(_attend(*(a.unflatten(-1, (config.heads, -1)) for a in qkv)), p["out"])
+        x = x + dense(_attend(*(a.unflatten(-1, (config.heads, -1)) for a in qkv), fused), p["out"])
         h = functional.gelu(dense(norm(x, p["ln2"]), p["up"]), approximate="tanh")
         x = x + dense(h, p["down"])
     return _cross_entropy(norm(x, params["ln"]) @ params["tokens"].T, text[:, 1:])
 
 
-def llama(config: Any, params: Any, text: torch.Tensor) -> torch.Tensor:
+def llama(config: Any, params: Any, text: torch.Tensor, fused: bool) -> torch.Tensor:
     head_size = config.width // config.heads
     frequencies = 10000.0 ** -(torch.arange(0, head_size, 2, device=text.device) / head_size)
     angles = torch.arange(config.context, device=text.device)[:, None, None] * frequencies
@@ -48,13 +48,13 @@ def llama(config: Any, params: Any, text: torch.Tensor) -> torch.Tensor:
         h = norm(x, p["ln1"])
         q, k, v = ((h @ p[name]).unflatten(-1, (-1, head_size)) for name in "qkv")
         k, v = (a.repeat_interleave(config.heads // config.kv_heads, 2) for a in (rotate(k), v))
-        x = x + _attend(rotate(q), k, v) @ p["out"]
+        x = x + _attend(rotate(q), k, v, fused) @ p["out"]
         h = norm(x, p["ln2"])
         x = x + (functional.silu(h @ p["gate"]) * (h @ p["up"])) @ p["down"]
     return _cross_entropy(norm(x, params["ln"]) @ params["head"], text[:, 1:])
 
 
-def resnet(config: Any, params: Any, batch: Any) -> torch.Tensor:
+def resnet(config: Any, params: Any, batch: Any, fused: bool) -> torch.Tensor:
     """Pads evenly, as torchvision does. That equals Haiku's padding on images of odd size."""
 
     def layer(x: torch.Tensor, conv: str, norm: str, stride: int = 1) -> torch.Tensor:
@@ -79,7 +79,11 @@ def resnet(config: Any, params: Any, batch: Any) -> torch.Tensor:
     return _cross_entropy(functional.linear(x.mean((2, 3)), head["w"].T, head["b"]), labels)
 
 
-LOSSES = {"gpt": gpt, "llama": llama, "resnet50": resnet, "scanned": gpt}
+LOSSES = {
+    **dict.fromkeys(("gpt2", "gpt2_long", "gpt", "scanned"), gpt),
+    **dict.fromkeys(("llama_128k", "llama"), llama),
+    "resnet50": resnet,
+}
 
 
 def convert(config: Any, params: Any, batch: Any, device: str) -> tuple[Any, Any]:
@@ -103,15 +107,15 @@ def convert(config: Any, params: Any, batch: Any, device: str) -> tuple[Any, Any
 
 
 def step(
-    name: str, config: Any, params: Any, batch: Any, *, device: str, compiled: bool
+    name: str, config: Any, params: Any, batch: Any, *, device: str, fused: bool, compiled: bool
 ) -> Callable[[], float]:
     """Returns a function that takes one gradient under bf16 autocast and waits for the device."""
     params, batch = convert(config, params, batch, device)
-    loss_fn = functools.partial(LOSSES[name], config)
+    loss_fn = functools.partial(LOSSES[name], config, fused=fused)
     if compiled:
         # Making a cache key searches every module, and Haiku raises there if Flax is absent.
         torch.compiler.config.force_disable_caches = True
-        loss_fn = torch.compile(loss_fn)
+        loss_fn = torch.compile(loss_fn, dynamic=False)
     torch.backends.cudnn.benchmark = True  # XLA autotunes its convolutions too.
     leaves = jax.tree.leaves(params)
 
@@ -124,7 +128,11 @@ def step(
     return run
 
 
-def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, fused: bool) -> torch.Tensor:
+    if fused:
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        out = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return out.transpose(1, 2).flatten(2)
     scores = torch.einsum("bthd,bshd->bhts", q, k) * q.shape[-1] ** -0.5
     future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
     weights = scores.masked_fill(future, -1e30).softmax(-1)

@@ -59,3 +59,13 @@ def test_a_stack_that_is_also_read_whole_counts_whole():
 def test_a_loop_of_unknown_length_is_refused():
     with pytest.raises(ValueError, match="%loop has no fixed trip count"):
         hlo.traffic(LOOP.replace("known_trip_count", "other"))
+
+
+def test_a_collective_counts_its_larger_side_on_each_trip():
+    ops = """
+  %gather = (bf16[100], bf16[800]) all-gather-start(%x), dimensions={0}
+  %whole = bf16[800]{0} all-gather-done(%gather)
+  %part = bf16[100]{0} reduce-scatter(%whole), dimensions={0}
+  %start ="""
+    program = LOOP.replace("\n  %start =", ops)
+    assert hlo.collective_bytes(program) == {"all-gather": 12 * 1600, "reduce-scatter": 12 * 1600}

@@ -3,13 +3,16 @@
 import jax
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 
 from benchmarks import rows, timing
 from benchmarks.models import MODELS
 from tests import jaxprs
 
+DISTINCT = ("gpt", "llama", "resnet50", "scanned")  # The others are these at other sizes.
 
-@pytest.mark.parametrize("name", MODELS)
+
+@pytest.mark.parametrize("name", DISTINCT)
 @pytest.mark.parametrize(
     ("row", "matmuls", "sensitive"),
     [
@@ -27,8 +30,21 @@ def test_each_row_runs_in_the_dtypes_it_claims(name, row, matmuls, sensitive):
     assert jaxprs.operand_dtypes(jaxpr, "exp", "rsqrt") == {sensitive}
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_the_torch_model_has_the_same_loss_and_gradient(name):
+@pytest.mark.parametrize(("name", "row"), [("gpt2", "expert"), ("llama_128k", "expert_chunked")])
+def test_the_experts_compute_the_same_gradient(name, row):
+    model = MODELS[name]
+    config = model.configs["tiny"]
+    args = timing.inputs(model, config)
+    got, want = (
+        ravel_pytree(jax.jit(rows.step(model, x, config, cudnn=False))(*args)[1])[0]
+        for x in (row, "float32")
+    )
+    assert 0 < np.linalg.norm(got - want) < 2**-5 * np.linalg.norm(want)  # a few bf16 roundings
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("name", DISTINCT)
+def test_the_torch_model_has_the_same_loss_and_gradient(name, fused):
     torch = pytest.importorskip("torch")
     from benchmarks import torch_models
 
@@ -37,7 +53,7 @@ def test_the_torch_model_has_the_same_loss_and_gradient(name):
     params, batch = timing.inputs(model, config)
     want, grads = jax.jit(rows.step(model, "float32", config))(params, batch)
     params, batch = torch_models.convert(config, params, batch, "cpu")
-    got = torch_models.LOSSES[name](config, params, batch)
+    got = torch_models.LOSSES[name](config, params, batch, fused)
     got_grads = torch.autograd.grad(got, jax.tree.leaves(params))
     want_grads = jax.tree.leaves(torch_models.convert(config, grads, (), "cpu")[0])
     # Both are float32, and differ only in the order of their sums.

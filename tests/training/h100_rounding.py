@@ -63,7 +63,7 @@ def check_naive_compensation_is_erased():
     print("bfloat16, compensation written with casts: erased, so the weights never move")
 
 
-def check_rounding_is_kept(dtype, rounding):
+def check_rounding_is_kept(dtype, rounding, compile=as_compiled_for_h100):
     inner = optax.sgd(RATE / 2, momentum=0.5)
     tx = autoprec.optimizer(inner, "bf16", rounding=rounding, state_dtype="bf16")
 
@@ -73,7 +73,7 @@ def check_rounding_is_kept(dtype, rounding):
 
     w, grads = jnp.ones(4096, dtype), jnp.linspace(0.5, 1.5, 4096)
     start = w, tx.init(w)
-    found = train(as_compiled_for_h100(step, start, grads), start, grads)
+    found = train(compile(step, start, grads), start, grads)
     # Op by op, there is nothing for a compiler to remove. The products are exact, so fused
     # multiply-adds change nothing either.
     for a, b in zip(*map(jax.tree.leaves, (found, train(step, start, grads))), strict=True):
