@@ -1,0 +1,1 @@
+"""Rewrites, which change what a program costs and never what it means."""
