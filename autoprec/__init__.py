@@ -4,10 +4,11 @@ from autoprec import flags
 from autoprec._blocks.context import autocast, current_policy
 from autoprec._cast.misses import AutocastWarning
 from autoprec._delayed.wrapper import delayed_scaling
-from autoprec._frameworks import transform, transform_with_state
+from autoprec._frameworks.haiku.transform import transform, transform_with_state
 from autoprec._policy.fp8 import FP8, Scaled
 from autoprec._policy.policy import Policy, get_policy
-from autoprec._reports import audit, explain
+from autoprec._reports.audit.auditing import audit
+from autoprec._reports.explain.explaining import explain
 from autoprec._training import (
     DynamicLossScale,
     StaticLossScale,

@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 from jax.sharding import PartitionSpec
 
 from autoprec import _jax
-from autoprec._delayed.sites import Plan, Site
+from autoprec._delayed.origins import Delayed, Steps
 from autoprec._formats.scaling import widen
 
 # By layer and role: one number, or one for each scanned layer.
@@ -37,56 +37,52 @@ class Replay:
     seen_forward: frozenset[tuple[str, str]]
     iteration: tuple[jax.Array, ...] = ()
 
-    def run(self, jaxpr: Any, plan: Plan, args: Sequence[Any]) -> Result:
+    def run(self, jaxpr: Any, steps: Steps, args: Sequence[Any]) -> Result:
         """Returns the results of `jaxpr`, and the maxima over every use and every device."""
         axes = jax.sharding.get_abstract_mesh().manual_axes
         nothing = {entry: jnp.zeros(x.shape, x.dtype) for entry, x in self.past.items()}
-        results, seen = self._jaxpr(jaxpr, plan, args, _varying(nothing, axes))
+        results, seen = self._jaxpr(jaxpr, steps, args, _varying(nothing, axes))
         return results, _largest_over(seen, axes)
 
-    def _jaxpr(self, closed: Any, plan: Plan, args: Sequence[Any], seen: Maxima) -> Result:
-        jaxpr, consts = _jax.split_closed(closed)
-        env = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
+    def _jaxpr(self, closed: Any, steps: Steps, args: Sequence[Any], seen: Maxima) -> Result:
+        remaining = iter(steps)
 
-        def read(atoms: Sequence[Any]) -> list[Any]:
-            return [atom.val if isinstance(atom, Literal) else env[atom] for atom in atoms]
+        def apply(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+            nonlocal seen
+            if not (step := next(remaining, None)):
+                return _jax.bind(eqn, operands)
+            if isinstance(step, Delayed):
+                results, seen = self._matmul(step, operands, seen)
+            else:
+                enter = getattr(self, f"_{eqn.primitive.name}", self._call)
+                results, seen = enter(eqn, step, operands, seen)
+            return results
 
-        outer = _jax.name_stack()
-        for number, eqn in enumerate(jaxpr.eqns):
-            operands, step, source = read(eqn.invars), plan.get(number), eqn.source_info
-            with _jax.located(source.traceback, outer + source.name_stack), eqn.ctx.manager:
-                if step is None:
-                    out = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-                    results = out if eqn.primitive.multiple_results else [out]
-                elif isinstance(step, Site):
-                    results, seen = self._matmul(step, operands, seen)
-                else:
-                    enter = getattr(self, f"_{eqn.primitive.name}", self._call)
-                    results, seen = enter(eqn, step, operands, seen)
-            env.update(zip(eqn.outvars, results, strict=True))
-        return read(jaxpr.outvars), seen
+        return _jax.evaluate(closed, args, apply), seen
 
-    def _matmul(self, site: Site, operands: Sequence[Any], seen: Maxima) -> Result:
-        layer = tuple(self.iteration[depth] for depth in site.loops)
+    def _matmul(self, matmul: Delayed, operands: Sequence[Any], seen: Maxima) -> Result:
+        layer = tuple(self.iteration[depth] for depth in matmul.loops)
         past, seen = {}, dict(seen)
-        for side, entry in site.entries().items():
+        for side, entry in matmul.entries().items():
             past[side] = self.past[entry][layer]
-            if not site.rule.is_backward or entry not in self.seen_forward:
+            if not matmul.rule.is_backward or entry not in self.seen_forward:
                 maximum = jnp.max(jnp.abs(widen(operands[side])), initial=0)
                 # Not every scatter or collective keeps a NaN.
                 maximum = jnp.where(jnp.isnan(maximum), jnp.inf, maximum)
                 seen[entry] = seen[entry].at[layer].max(maximum)
-        return [site.rule.with_history(operands, past, self.may_be_empty)], seen
+        return [matmul.rule.with_history(operands, past, self.may_be_empty)], seen
 
-    def _call(self, eqn: JaxprEqn, plans: list[Plan], args: Sequence[Any], seen: Maxima) -> Result:
+    def _call(
+        self, eqn: JaxprEqn, bodies: list[Steps], args: Sequence[Any], seen: Maxima
+    ) -> Result:
         """Inlines a call. Derivatives have been taken, so their rules are no longer needed."""
         if eqn.params.get("differentiated") and eqn.params["prevent_cse"]:
             args = lax.optimization_barrier(args)  # Or XLA would undo jax.checkpoint.
-        return self._jaxpr(next(iter(jaxprs_in_params(eqn.params))), plans[0], args, seen)
+        return self._jaxpr(_jax.bodies(eqn)[0], bodies[0], args, seen)
 
-    def _jit(self, eqn: JaxprEqn, plans: list[Plan], args: Sequence[Any], seen: Maxima) -> Result:
+    def _jit(self, eqn: JaxprEqn, bodies: list[Steps], args: Sequence[Any], seen: Maxima) -> Result:
         def body(args: Sequence[Any], seen: Maxima) -> Result:
-            return self._jaxpr(eqn.params["jaxpr"], plans[0], args, seen)
+            return self._jaxpr(eqn.params["jaxpr"], bodies[0], args, seen)
 
         if _jax.is_plain_jit(eqn.primitive, eqn.params):
             return body(args, seen)
@@ -96,14 +92,18 @@ class Replay:
         )
         return jax.jit(body, in_shardings=ins, out_shardings=outs)(list(args), seen)
 
-    def _scan(self, eqn: JaxprEqn, plans: list[Plan], args: Sequence[Any], seen: Maxima) -> Result:
+    def _scan(
+        self, eqn: JaxprEqn, bodies: list[Steps], args: Sequence[Any], seen: Maxima
+    ) -> Result:
         consts, carries = _jax.scan_arity(eqn.params)
         params = eqn.params
 
         def body(state: Any, slices: Any) -> Any:
             (carry, seen), (xs, index) = state, slices
             inner = dataclasses.replace(self, iteration=(*self.iteration, index))
-            out, seen = inner._jaxpr(params["jaxpr"], plans[0], [*args[:consts], *carry, *xs], seen)
+            out, seen = inner._jaxpr(
+                params["jaxpr"], bodies[0], [*args[:consts], *carry, *xs], seen
+            )
             return (out[:carries], seen), out[carries:]
 
         (carry, seen), ys = lax.scan(
@@ -115,30 +115,34 @@ class Replay:
         )
         return [*carry, *ys], seen
 
-    def _cond(self, eqn: JaxprEqn, plans: list[Plan], args: Sequence[Any], seen: Maxima) -> Result:
+    def _cond(
+        self, eqn: JaxprEqn, bodies: list[Steps], args: Sequence[Any], seen: Maxima
+    ) -> Result:
         branches = [
-            lambda branch=branch, plan=plan: self._jaxpr(branch, plan, args[1:], seen)
-            for branch, plan in zip(eqn.params["branches"], plans, strict=True)
+            lambda branch=branch, steps=steps: self._jaxpr(branch, steps, args[1:], seen)
+            for branch, steps in zip(eqn.params["branches"], bodies, strict=True)
         ]
         return lax.switch(args[0], branches)
 
-    def _while(self, eqn: JaxprEqn, plans: list[Plan], args: Sequence[Any], seen: Maxima) -> Result:
+    def _while(
+        self, eqn: JaxprEqn, bodies: list[Steps], args: Sequence[Any], seen: Maxima
+    ) -> Result:
         params = eqn.params
         split, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
         def goes_on(state: Result) -> Any:
-            return self._jaxpr(params["cond_jaxpr"], {}, [*args[:split], *state[0]], {})[0][0]
+            return self._jaxpr(params["cond_jaxpr"], [], [*args[:split], *state[0]], {})[0][0]
 
         def body(state: Result) -> Result:
             return self._jaxpr(
-                params["body_jaxpr"], plans[0], [*args[split:end], *state[0]], state[1]
+                params["body_jaxpr"], bodies[0], [*args[split:end], *state[0]], state[1]
             )
 
         start: Result = list(args[end:]), seen
         return lax.while_loop(goes_on, body, start)
 
     def _shard_map(
-        self, eqn: JaxprEqn, plans: list[Plan], args: Sequence[Any], seen: Maxima
+        self, eqn: JaxprEqn, bodies: list[Steps], args: Sequence[Any], seen: Maxima
     ) -> Result:
         params = eqn.params
         axes = tuple(
@@ -147,7 +151,7 @@ class Replay:
 
         def body(args: Any, seen: Maxima, past: Maxima, iteration: Any) -> Result:
             inner = dataclasses.replace(self, past=past, iteration=iteration)
-            results, seen = inner._jaxpr(params["jaxpr"], plans[0], args, _varying(seen, axes))
+            results, seen = inner._jaxpr(params["jaxpr"], bodies[0], args, _varying(seen, axes))
             return tuple(results), _largest_over(seen, axes)
 
         whole = PartitionSpec()

@@ -5,18 +5,16 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
+from autoprec._cast.trees import split_arrays
+from autoprec._delayed.origins import Origin, each_matmul, find_steps
 from autoprec._delayed.replay import Maxima, Replay, Result
-from autoprec._delayed.sites import Origin, each_site, find_sites
 from autoprec._policy.dtypes import F32
 from autoprec._policy.fp8 import ROLES
 from autoprec._training.state import Progress, find_progress
 
 State: TypeAlias = dict[str, dict[str, jax.Array]]
-
-_AN_ARRAY = np.zeros(())  # Holds the place of a tracer, which must not outlive its trace.
 
 
 class delayed_scaling:
@@ -56,21 +54,21 @@ class delayed_scaling:
     def init(self, /, *args: Any, **kwargs: Any) -> State:
         """Returns the state before any step. The arguments may be `jax.ShapeDtypeStruct`s."""
         state: State = {}
-        for (key, role), shape in _Program(self._fun, args, kwargs).shapes().items():
+        for (key, role), shape in _Gradient(self._fun, args, kwargs).shapes().items():
             state.setdefault(key, {})[role] = jnp.zeros(shape, F32)
         return state
 
     def __call__(self, state: State, /, *args: Any, **kwargs: Any) -> tuple[Any, State]:
         """Returns the function's result and the new state."""
         _check_is_state(state)
-        program = _Program(self._fun, args, kwargs)
+        gradient = _Gradient(self._fun, args, kwargs)
         histories = {
-            entry: _history(state, *entry, shape) for entry, shape in program.shapes().items()
+            entry: _history(state, *entry, shape) for entry, shape in gradient.shapes().items()
         }
         loss_scale = _loss_scale((args, kwargs))
         units = {entry: loss_scale if entry[1] == "gradients" else 1.0 for entry in histories}
 
-        output, seen = program.run({e: h.max(-1) * units[e] for e, h in histories.items()})
+        output, seen = gradient.run({e: h.max(-1) * units[e] for e, h in histories.items()})
 
         # After an overflow, even the finite maxima may be nonsense.
         finite = jnp.all(jnp.array([jnp.isfinite(x).all() for x in seen.values()]))
@@ -83,48 +81,38 @@ class delayed_scaling:
         return output, new_state
 
 
-class _Program:
+class _Gradient:
     """One call of a function, as a jaxpr. Leaves that are not arrays stay out of it."""
 
     def __init__(self, fun: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]):
-        self._structure: Any
-        structure: Any
-        named, structure = jax.tree.flatten_with_path((args, kwargs))
-        leaves = [leaf for _, leaf in named]
+        paths, self._inputs, join = split_arrays((args, kwargs))
 
         def flat_fun(*arrays: Any) -> list[Any]:
-            args, kwargs = structure.unflatten(_with_arrays(leaves, arrays))
-            outputs, self._structure = jax.tree.flatten(fun(*args, **kwargs))
-            self._outputs = [_AN_ARRAY if _is_array(leaf) else leaf for leaf in outputs]
-            return list(filter(_is_array, outputs))
+            args, kwargs = join(arrays)
+            _, outputs, self._join_outputs = split_arrays(fun(*args, **kwargs))
+            return outputs
 
-        self._inputs = list(filter(_is_array, leaves))
         self._jaxpr = jax.make_jaxpr(flat_fun)(*self._inputs)
-        names = [
-            jax.tree_util.keystr(path[1:], simple=True, separator="/")
-            for path, leaf in named
-            if _is_array(leaf)
-        ]
-        constants = [Origin(f"constant {i}") for i in range(len(self._jaxpr.consts))]
-        self._plan, _ = find_sites(self._jaxpr, [Origin(name) for name in names], (), constants)
+        names = [jax.tree_util.keystr(path[1:], simple=True, separator="/") for path in paths]
+        self._steps, _ = find_steps(self._jaxpr, list(map(Origin, names)), (), self._jaxpr.consts)
 
     def shapes(self) -> dict[tuple[str, str], tuple[int, ...]]:
         """Returns the shape of the history for each layer and role."""
         shapes: dict[tuple[str, str], tuple[int, ...]] = {}
-        for site in each_site(self._plan):
-            for side, entry in site.entries().items():
-                shape = (*site.layers, site.rule.history_lengths()[side])
+        for matmul in each_matmul(self._steps):
+            for side, entry in matmul.entries().items():
+                shape = (*matmul.layers, matmul.rule.history_lengths()[side])
                 shapes[entry] = max(shape, shapes.get(entry, shape))
         return shapes
 
     def run(self, past: Maxima) -> tuple[Any, Maxima]:
         """Returns the function's result, and the maxima that it saw."""
-        forward = (site for site in each_site(self._plan) if not site.rule.is_backward)
-        seen_forward = frozenset(entry for site in forward for entry in site.entries().values())
+        forward = (matmul for matmul in each_matmul(self._steps) if not matmul.rule.is_backward)
+        seen_forward = frozenset(entry for matmul in forward for entry in matmul.entries().values())
         inputs = _refuse_derivatives(self._inputs) if past else self._inputs
 
         def replay(may_be_empty: bool) -> Result:
-            return Replay(past, may_be_empty, seen_forward).run(self._jaxpr, self._plan, inputs)
+            return Replay(past, may_be_empty, seen_forward).run(self._jaxpr, self._steps, inputs)
 
         if past:
             # Delayed scaling pays because a cast need not wait for its tensor's maximum. So the
@@ -133,16 +121,7 @@ class _Program:
             arrays, seen = lax.cond(is_empty, lambda: replay(True), lambda: replay(False))
         else:
             arrays, seen = replay(False)
-        return self._structure.unflatten(_with_arrays(self._outputs, arrays)), seen
-
-
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct))
-
-
-def _with_arrays(leaves: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
-    replacements = iter(arrays)
-    return [next(replacements) if _is_array(leaf) else leaf for leaf in leaves]
+        return self._join_outputs(arrays), seen
 
 
 def _loss_scale(arguments: Any) -> Any:

@@ -1,15 +1,14 @@
-"""Module rules for Haiku, Flax and Equinox. Importing this installs them in every block."""
+"""Module rules for each framework. Every file here is imported, and may register one."""
 
 import contextlib
-import sys
+import importlib
+import pkgutil
 from collections.abc import Iterator
 
 from autoprec._blocks.context import add_hook
-from autoprec._frameworks import calls, linen, wrapping
-from autoprec._frameworks.haiku_transform import transform, transform_with_state
+from autoprec._frameworks import calls, wrapping
+from autoprec._frameworks.registry import FRAMEWORKS
 from autoprec._policy.policy import Policy
-
-__all__ = ["transform", "transform_with_state"]
 
 
 @contextlib.contextmanager
@@ -18,14 +17,14 @@ def _intercept_modules(policy: Policy, decorated: bool) -> Iterator[None]:
     output_dtype = None if decorated else policy.output_dtype
     with contextlib.ExitStack() as stack:
         stack.enter_context(calls.outermost_returns(output_dtype))
-        if "haiku" in sys.modules:  # Importing Haiku imports Flax too, where that is installed.
-            from autoprec._frameworks import haiku
-
-            stack.enter_context(haiku.intercept())
-        stack.enter_context(linen.intercept())
+        for framework in FRAMEWORKS:
+            if framework.intercept and framework.base:
+                stack.enter_context(framework.intercept())
         if policy.modules or output_dtype is not None:
             stack.enter_context(wrapping.intercept())
         yield
 
 
+for _file in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_file.name}")
 add_hook(_intercept_modules)

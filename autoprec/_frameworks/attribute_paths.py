@@ -1,26 +1,29 @@
-"""Paths for NNX and Equinox modules, which have no names: the attributes that lead to them."""
+"""Paths for modules that have no names, as in NNX: the attributes that lead to them."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from autoprec._frameworks import calls
-from autoprec._frameworks.calls import Call, Path
+from autoprec._frameworks.calls import ModuleCall, Path
+from autoprec._frameworks.registry import FRAMEWORKS
 
 # Stands for a component that could be one of several. Only a wildcard matches it.
 _UNKNOWN = "<unknown>"
 
 
+def base_classes() -> tuple[type, ...]:
+    """Returns the `Module` class of each imported framework that has no interceptors."""
+    return tuple(found.base for found in FRAMEWORKS if found.is_layer and found.base)
+
+
 def is_layer_class(cls: type) -> bool:
-    """Tells layers from the modules with which Equinox wraps functions, as in `filter_jit`."""
-    package = cls.__module__.split(".")
-    return package[0] != "equinox" or package[1:2] == ["nn"]
+    """Returns whether the framework of a module class counts it as a layer."""
+    return any(f.is_layer(cls) for f in FRAMEWORKS if f.is_layer and issubclass(cls, f.base or ()))
 
 
-def locate(module: Any, bases: tuple[type, ...]) -> Path:
-    """Returns the path of a module that is being called, such as `("blocks", "0", "mlp")`.
-
-    `bases` are the classes of all modules.
-    """
+def locate(module: Any) -> Path:
+    """Returns the path of a module that is being called, such as `("blocks", "0", "mlp")`."""
+    bases = base_classes()
     outer = [call for call in reversed(calls.running()) if isinstance(call.module, bases)]
     for call in outer:
         path = _path_within(call.module, module, bases)
@@ -39,7 +42,7 @@ def _path_within(owner: Any, module: Any, bases: tuple[type, ...]) -> Path | Non
     return next((path for path, found in _walk(owner, bases) if found is module), None)
 
 
-def _path_of_original(copy: Any, outer: list[Call], bases: tuple[type, ...]) -> Path:
+def _path_of_original(copy: Any, outer: list[ModuleCall], bases: tuple[type, ...]) -> Path:
     """Finds the module that scan, remat or jit copied, by its class and its plain attributes."""
     if not outer:
         return ()

@@ -19,7 +19,7 @@ Path: TypeAlias = tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Call:
+class ModuleCall:
     """A module that is running one of its methods."""
 
     module: Any
@@ -28,7 +28,7 @@ class Call:
 
 class _Running(threading.local):
     def __init__(self) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[ModuleCall] = []
 
 
 _running = _Running()
@@ -41,12 +41,12 @@ outermost_returns = jax.make_user_context(None)
 _partial_matches = jax.make_user_context(frozenset())
 
 
-def running() -> list[Call]:
+def running() -> list[ModuleCall]:
     """Returns this thread's module calls, the outermost first."""
     return _running.calls
 
 
-def run(call: Call, method: Callable[[], Any], *, default: str | None = None) -> Any:
+def run(call: ModuleCall, method: Callable[[], Any], *, default: str | None = None) -> Any:
     """Returns `method()`, run under the rule for its module and cast to any `output_dtype`.
 
     `default` is the format for a module that no rule matches.
@@ -73,7 +73,7 @@ def run(call: Call, method: Callable[[], Any], *, default: str | None = None) ->
 
 
 @contextlib.contextmanager
-def region(call: Call, default: str | None = None) -> Iterator[Any]:
+def region(call: ModuleCall, default: str | None = None) -> Iterator[Any]:
     """Applies the rules for a module, and yields the one that matched it, if any.
 
     A rule also covers what lies below a path that is not being called: a list of layers, an
@@ -102,7 +102,7 @@ def globs(policy: Policy) -> list[str]:
 
 
 @contextlib.contextmanager
-def _entered(call: Call) -> Iterator[None]:
+def _entered(call: ModuleCall) -> Iterator[None]:
     running().append(call)
     try:
         yield

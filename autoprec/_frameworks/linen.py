@@ -1,40 +1,23 @@
-"""Flax Linen's interceptor. It is installed only if the user has imported Linen."""
+"""Flax Linen."""
 
-import contextlib
 import functools
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from autoprec._blocks.context import current_policy
 from autoprec._cast import misses
 from autoprec._frameworks import calls
+from autoprec._frameworks.registry import Framework, outermost_only, register
 
 # Linen's norms widen their own statistics, so it is enough to keep 16-bit activations out.
 _NORMS = ("BatchNorm", "LayerNorm", "RMSNorm", "GroupNorm", "InstanceNorm")
 
 
-class _State(threading.local):
-    installed = False
-
-
-_state = _State()
-
-
-@contextlib.contextmanager
-def intercept() -> Iterator[None]:
-    """Intercepts this thread's Linen modules."""
-    linen = sys.modules.get("flax.linen")
-    if _state.installed or not hasattr(linen, "intercept_methods"):
+@outermost_only
+def _intercept() -> Iterator[None]:
+    with sys.modules["flax.linen"].intercept_methods(_call_method):
         yield
-        return
-    _state.installed = True
-    try:
-        with sys.modules["flax.linen"].intercept_methods(_call_method):
-            yield
-    finally:
-        _state.installed = False
 
 
 def _call_method(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
@@ -45,7 +28,7 @@ def _call_method(method: Callable[..., Any], args: Any, kwargs: Any, context: An
     path = () if module.scope is None else tuple(module.path)
     _warn_if_trace_is_shared(module)
     return calls.run(
-        calls.Call(module, path),
+        calls.ModuleCall(module, path),
         functools.partial(method, *args, **kwargs),
         default="f32" if is_norm or is_power_iteration else None,
     )
@@ -71,3 +54,6 @@ def _called_by_jit() -> bool:
         (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("flax.core.lift", "jitted")
         for frame in calls.frames()
     )
+
+
+register(Framework("flax.linen", {"flax.linen": "nn"}, intercept=_intercept))

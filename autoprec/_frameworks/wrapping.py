@@ -1,4 +1,4 @@
-"""Module rules for Flax NNX and Equinox, which have no interceptors.
+"""Module rules for frameworks that have no interceptors, such as Flax NNX and Equinox.
 
 Their modules' methods are wrapped instead, as `nnx.tabulate` does: only while some thread is in
 a block that needs it. Instances are never touched, and other threads pass straight through.
@@ -7,7 +7,6 @@ a block that needs it. Instances are never touched, and other threads pass strai
 import contextlib
 import functools
 import inspect
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,8 +16,6 @@ from jax.extend.source_info_util import transform_name_stack
 
 from autoprec._blocks.context import current_policy
 from autoprec._frameworks import attribute_paths, calls
-
-_LIBRARIES = ("flax.nnx", "equinox")
 
 
 class ModulePath(str):
@@ -40,7 +37,7 @@ _label = jax.make_user_context(None)
 
 @contextlib.contextmanager
 def intercept() -> Iterator[None]:
-    """Intercepts this thread's modules of every NNX and Equinox class defined so far."""
+    """Intercepts this thread's modules of every such class defined so far."""
     global _open_blocks
     with _lock:
         _open_blocks += 1
@@ -65,14 +62,9 @@ def labelled() -> Iterator[None]:
         yield
 
 
-def _bases() -> tuple[type, ...]:
-    found = (getattr(sys.modules.get(name), "Module", None) for name in _LIBRARIES)
-    return tuple(base for base in found if base is not None)
-
-
 def _module_classes() -> set[type]:
     classes: set[type] = set()
-    pending = list(_bases())
+    pending = list(attribute_paths.base_classes())
     while pending:
         subclasses: set[type] = set(type.__subclasses__(pending.pop())) - classes
         classes |= subclasses
@@ -115,7 +107,7 @@ def _wrapper(method: Any) -> Callable[..., Any]:
     def wrapper(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         bound = functools.partial(method.__get__(module, type(module)), *args, **kwargs)
         if _label.value is not None:
-            call = calls.Call(module, attribute_paths.locate(module, _bases()))
+            call = calls.ModuleCall(module, attribute_paths.locate(module))
             label = ModulePath("/".join(call.path))
             with _label(label), transform_name_stack(label) if label else contextlib.nullcontext():
                 return calls.run(call, bound)
@@ -123,7 +115,7 @@ def _wrapper(method: Any) -> Callable[..., Any]:
         if policy is None:
             return bound()
         # Class rules need no path, and finding one is not free.
-        path = attribute_paths.locate(module, _bases()) if calls.globs(policy) else ()
-        return calls.run(calls.Call(module, path), bound)
+        path = attribute_paths.locate(module) if calls.globs(policy) else ()
+        return calls.run(calls.ModuleCall(module, path), bound)
 
     return wrapper

@@ -200,3 +200,16 @@ def _primitive_name(text: str) -> str:
         f"ops names {text!r}, which is not a JAX primitive.{suggest(squash(text), SAFETY_LIST)} "
         "jax.make_jaxpr shows the primitives that a function uses."
     )
+
+
+# Sets of primitives that the reports ask about.
+SUMS = frozenset(
+    ("reduce_sum", "reduce_prod", "reduce_window_sum", "scatter-add", "psum", "psum_invariant")
+)
+RUNNING_TOTALS = frozenset(("cumsum", "cumprod", "cumlogsumexp"))
+# These are left as written, but mean the same in any dtype.
+ANY_DTYPE = frozenset((
+    "convert_element_type", "copy", "device_put", "dynamic_update_slice", "empty", "empty2", "iota",
+    "is_finite", "optimization_barrier", "sort", "top_k", "reduce_window_max", "reduce_window_min",
+    "all_gather", "all_gather_invariant", "all_to_all", "pmax", "pmin", "ppermute",
+))  # fmt: skip

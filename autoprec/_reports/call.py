@@ -13,14 +13,13 @@ from jax.extend.core import ClosedJaxpr
 from autoprec import _jax
 from autoprec._blocks import context
 from autoprec._cast import marks
+from autoprec._cast.trees import split_arrays
 from autoprec._frameworks import wrapping
 from autoprec._policy.dtypes import F32
 from autoprec._policy.policy import Policy
-from autoprec._reports.walk import is_float, is_matmul, walk
+from autoprec._reports.visits import Visit, is_inexact, is_matmul, visit_all
 
 ArgNums = int | Sequence[int] | None
-
-_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 
 class NotDifferentiable(ValueError):
@@ -40,9 +39,14 @@ class Program:
     results: list[list[jax.ShapeDtypeStruct]]
 
     @functools.cached_property
+    def visits(self) -> list[Visit]:
+        """Every equation, at any depth."""
+        return list(visit_all(self.jaxpr.jaxpr))
+
+    @functools.cached_property
     def has_backward(self) -> bool:
         """Whether any of its ops belongs to a backward pass."""
-        return any(visit.place.backward for visit in walk(self.jaxpr.jaxpr))
+        return any(visit.place.backward for visit in self.visits)
 
 
 def check_arguments(name: str, fn: Any, argnums: Any) -> None:
@@ -78,17 +82,12 @@ class Call:
             )
         self._fn = fn
         self._outermost: list[Policy] = []
-        paths, self._tree = jax.tree.flatten_with_path((tuple(args), dict(kwargs)))
-        self._leaves = [leaf for _, leaf in paths]
-        self._slots = [i for i, leaf in enumerate(self._leaves) if isinstance(leaf, _ARRAYS)]
-        self.arrays = [self._leaves[slot] for slot in self._slots]
-        self.names = [_argument_name(paths[slot][0]) for slot in self._slots]
+        paths, self.arrays, self._join = split_arrays((tuple(args), dict(kwargs)))
+        self.names = [("args", "kwargs")[p[0].idx] + jax.tree_util.keystr(p[1:]) for p in paths]
         self.parameters = [
             i
-            for i, slot in enumerate(self._slots)
-            if paths[slot][0][0].idx == 0
-            and paths[slot][0][1].idx in wanted
-            and is_float(self.arrays[i])
+            for i, path in enumerate(paths)
+            if path[0].idx == 0 and path[1].idx in wanted and is_inexact(self.arrays[i])
         ]
 
     @functools.cached_property
@@ -109,7 +108,7 @@ class Call:
         Its outermost blocks wrap it if they hold all of its matmuls. A loss often has a few of its
         own beside the model's, so they also do if they narrow most of them.
         """
-        found = [v.place.mark for v in walk(self.as_written.jaxpr.jaxpr) if is_matmul(v.eqn)]
+        found = [v.place.mark for v in self.as_written.visits if is_matmul(v.eqn)]
         found = [mark for mark in found if mark is not marks.DISABLED]
         formats = [mark.policy.compute for mark in found if mark and mark.policy]
         narrowed = sum(compute != "f32" for compute in formats)
@@ -127,7 +126,7 @@ class Call:
         """Returns why `with_backward` makes no sense for this call, or "" if it does."""
         if not self.parameters:
             return "argnums selects no floating-point array"
-        if not forward.results or not any(map(is_float, forward.results[0])):
+        if not forward.results or not any(map(is_inexact, forward.results[0])):
             return "the function's first result is not floating-point"
         return ""
 
@@ -148,7 +147,7 @@ class Call:
             def total(parameters: list[Any]) -> tuple[jax.Array, list[Any]]:
                 given = dict(zip(self.parameters, parameters, strict=True))
                 results = run([given.get(i, array) for i, array in enumerate(arrays)])
-                sums = [jnp.real(x).astype(F32).sum() for x in results[0] if is_float(x)]
+                sums = [jnp.real(x).astype(F32).sum() for x in results[0] if is_inexact(x)]
                 return sum(sums[1:], sums[0]), results
 
             _, pullback, results = jax.vjp(
@@ -175,13 +174,11 @@ class Call:
         return functools.partial(self._run, fn, override=override, matmul=matmul)
 
     def _run(self, fn: Callable[..., Any], arrays: Sequence[Any], **hooks: Any) -> list[list[Any]]:
-        given = dict(zip(self._slots, arrays, strict=True))
-        leaves = [given.get(slot, leaf) for slot, leaf in enumerate(self._leaves)]
-        args, kwargs = jax.tree.unflatten(self._tree, leaves)
+        args, kwargs = self._join(arrays)
         with context.reporting(**hooks), wrapping.labelled():
             result = fn(*args, **kwargs)
         items = result if isinstance(result, tuple) else (result,)
-        return [[x for x in jax.tree.leaves(item) if isinstance(x, _ARRAYS)] for item in items]
+        return [split_arrays(item)[1] for item in items]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -198,7 +195,3 @@ class _Replace:
 def _trace(fn: Callable[..., list[list[Any]]], arrays: Sequence[Any]) -> Program:
     jaxpr, results = jax.make_jaxpr(fn, return_shape=True)(*arrays)
     return Program(_jax.without_dead_code(jaxpr), results)
-
-
-def _argument_name(path: Any) -> str:
-    return ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])

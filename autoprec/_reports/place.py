@@ -12,15 +12,19 @@ from jax.extend.core import JaxprEqn
 
 from autoprec import _jax
 from autoprec._cast.marks import Mark, last_mark
+from autoprec._frameworks.registry import FRAMEWORKS
 from autoprec._frameworks.wrapping import ModulePath
-from autoprec._reports.probe import AsWritten
 
-# A line in one of these says less than the line of the user's that called it.
-_LIBRARIES = ("jax", "jaxlib", "haiku", "flax", "equinox", "optax", "chex", "jmp", "opt_einsum")
+# A line in one of these, or in a framework, says less than the line of the user's that called it.
+_LIBRARIES = ("jax", "jaxlib", "optax", "chex", "jmp", "opt_einsum")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _RECOMPUTED = "rematted_computation"
 _JAX_SCOPES = (_RECOMPUTED, "checkpoint")
+
+
+class AsWritten(str):
+    """The named scope of ops that keep their narrow types in an audit's float32 run."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,5 +120,6 @@ def _is_user_file(name: str) -> bool:
         return False
     _, installed, inside = name.rpartition(f"-packages{os.sep}")
     if installed:
-        return inside.split(os.sep)[0] not in _LIBRARIES
+        frameworks = (framework.name.split(".")[0] for framework in FRAMEWORKS)
+        return inside.split(os.sep)[0] not in (*_LIBRARIES, *frameworks)
     return not name.startswith(_STDLIB)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import autoprec
-from autoprec._reports import search
+from autoprec._reports.audit import search
 
 LAYERS = [(f"layer_{i}",) for i in range(64)]
 

@@ -134,7 +134,7 @@ def seconds(monkeypatch):
     """Makes each trace of a function take ten seconds, and nothing else take any."""
     now = [0.0]
     monkeypatch.setattr(
-        "autoprec._reports.clock.time", types.SimpleNamespace(monotonic=lambda: now[0])
+        "autoprec._reports.audit.clock.time", types.SimpleNamespace(monotonic=lambda: now[0])
     )
 
     def slowed(fn):

@@ -10,15 +10,12 @@ from jax.interpreters import ad, batching, mlir
 
 from autoprec._formats.matmul import Format, Matmul
 from autoprec._policy.dtypes import F32
-from autoprec._reports.fp8 import run_first_step
-
-
-class AsWritten(str):
-    """The named scope of ops that keep their narrow types in the float32 run."""
+from autoprec._reports.audit.fp8 import run_first_step
+from autoprec._reports.place import AsWritten
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Site:
+class Probed:
     """One traced matmul, and the format that the policy chose for it."""
 
     op: str
@@ -32,16 +29,16 @@ probe_p = Primitive("autoprec_probe")
 
 def probed_matmul(format: Format, matmul: Matmul, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     """Returns the exact product, and shows a probe how far `format`'s product lies from it."""
-    site = Site(matmul.primitive.name, format)
-    lhs = probe_p.bind(lhs, site=site, role="lhs", gradient=False)
-    rhs = probe_p.bind(rhs, site=site, role="rhs", gradient=False)
+    probed = Probed(matmul.primitive.name, format)
+    lhs = probe_p.bind(lhs, probed=probed, role="lhs", gradient=False)
+    rhs = probe_p.bind(rhs, probed=probed, role="rhs", gradient=False)
     exact = matmul.bind(lhs, rhs, F32, jax.lax.Precision.HIGHEST)
     lhs, rhs, target = jax.lax.stop_gradient((lhs, rhs, exact))
     with jax.named_scope(AsWritten("as_written")):
         narrow = run_first_step(format, matmul, lhs, rhs)
     seen = jax.lax.stop_gradient((lhs, rhs, narrow.astype(F32) - target))
     dtype = narrow.dtype
-    return probe_p.bind(exact, *seen, site=site, role="result", gradient=False, dtype=dtype)
+    return probe_p.bind(exact, *seen, probed=probed, role="result", gradient=False, dtype=dtype)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:

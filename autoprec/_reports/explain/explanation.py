@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from autoprec._policy import safety
 from autoprec._reports import render
-from autoprec._reports.folding import fold
+from autoprec._reports.explain.folding import fold
 from autoprec._reports.place import label
 from autoprec._reports.render import BAD, GOOD, QUIET, WARN, Span
 

@@ -8,33 +8,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 
 from autoprec import _jax
 from autoprec._policy import safety
 from autoprec._policy.dtypes import BF16, F32, FP16
-from autoprec._reports import fp8
-from autoprec._reports.clock import Clock
-from autoprec._reports.interpreter import bind
+from autoprec._reports.audit import fp8
+from autoprec._reports.audit.clock import Clock
+from autoprec._reports.audit.probe import Probed, probe_p
+from autoprec._reports.audit.ranges import Magnitudes
+from autoprec._reports.audit.watch import Watcher
 from autoprec._reports.place import Place
-from autoprec._reports.probe import Site, probe_p
-from autoprec._reports.ranges import Magnitudes
-from autoprec._reports.walk import is_float, is_matmul
-from autoprec._reports.watch import Watcher
-
-# Ops that the safety list leaves as written, but that mean the same in any dtype.
-_ANY_DTYPE = (
-    "convert_element_type", "copy", "device_put", "dynamic_update_slice", "empty", "empty2", "iota",
-    "is_finite", "optimization_barrier", "sort", "top_k", "reduce_window_max", "reduce_window_min",
-    "all_gather", "all_gather_invariant", "all_to_all", "pmax", "pmin", "ppermute",
-)  # fmt: skip
+from autoprec._reports.visits import is_inexact, is_matmul
 
 
 @dataclasses.dataclass
 class Measured:
     """What the probes of one matmul saw, in one iteration of the loops around it."""
 
-    site: Site
+    probed: Probed
     place: Place
     values: dict[str, Magnitudes] = dataclasses.field(
         default_factory=lambda: defaultdict(Magnitudes)
@@ -80,13 +72,20 @@ class Reference(Watcher):
         return results
 
     def _measure(
-        self, place: Place, args: list[Any], *, site: Site, role: str, gradient: bool, **more: Any
+        self,
+        place: Place,
+        args: list[Any],
+        *,
+        probed: Probed,
+        role: str,
+        gradient: bool,
+        **more: Any,
     ) -> None:
-        key = site, place.path, place.iteration
+        key = probed, place.path, place.iteration
         if gradient and place.backward:
-            self._note_gradient(key, Measured(site, place), role, args[0])
+            self._note_gradient(key, Measured(probed, place), role, args[0])
         elif not gradient and role == "result" and not (place.recomputed and key in self.matmuls):
-            measured = self.matmuls.setdefault(key, Measured(site, place))
+            measured = self.matmuls.setdefault(key, Measured(probed, place))
             result, lhs, rhs, error = args
             for name, value in {"lhs": lhs, "rhs": rhs, "result": result}.items():
                 measured.values[name].add(value)
@@ -99,9 +98,9 @@ class Reference(Watcher):
     def _note_gradient(self, key: Any, blank: Measured, role: str, gradient: Any) -> None:
         measured = self.backward_order[key] = self.matmuls.setdefault(key, blank)
         measured.gradients[role].add(gradient)
-        if role == "result" and (cast := fp8.scaling(measured.site.format, "gradients")):
+        if role == "result" and (cast := fp8.scaling(measured.probed.format, "gradients")):
             measured.flushed.add(fp8.flushed(_jax.to_numpy(gradient), cast))
-        if measured.site.format.operand_dtype == FP16:
+        if measured.probed.format.operand_dtype == FP16:
             self._note_fp16_gradient(measured.place, gradient)
 
     def _note_fp16_gradient(self, place: Place, gradient: Any) -> None:
@@ -124,21 +123,21 @@ def _widened(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
     name = eqn.primitive.name
     if name == "reduce_precision":
         return args
-    keeps = safety.lookup(name).rule == safety.KEEP and name not in _ANY_DTYPE
+    keeps = safety.lookup(name).rule == safety.KEEP and name not in safety.ANY_DTYPE
     # A scatter's combiner, for one, is traced for the declared dtype.
-    if keeps or next(iter(jaxprs_in_params(eqn.params)), None) is not None:
+    if keeps or _jax.bodies(eqn):
         return _as_declared(eqn, args)
-    params = {key: F32 if _is_16_bit(value) else value for key, value in eqn.params.items()}
+    params: dict[str, Any] = {key: F32 for key, value in eqn.params.items() if _is_16_bit(value)}
     if is_matmul(eqn):
         params["precision"] = (jax.lax.Precision.HIGHEST,) * 2
-    args = [_cast(x, F32) if is_float(x) and _is_16_bit(x.dtype) else x for x in args]
-    return bind(eqn, args, params)
+    args = [_cast(x, F32) if is_inexact(x) and _is_16_bit(x.dtype) else x for x in args]
+    return _jax.bind(eqn, args, **params)
 
 
 def _as_declared(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
     dtypes = [getattr(var.aval, "dtype", None) for var in eqn.invars]
     args = [_cast(x, t) if _is_16_bit(t) else x for x, t in zip(args, dtypes, strict=True)]
-    return bind(eqn, args, eqn.params)
+    return _jax.bind(eqn, args)
 
 
 def _computes(eqn: JaxprEqn) -> bool:

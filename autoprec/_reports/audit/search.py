@@ -4,11 +4,11 @@ import dataclasses
 import glob
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from autoprec._frameworks.calls import Path
 from autoprec._policy.dtypes import F32
 from autoprec._policy.matching import matching_rules
 from autoprec._policy.policy import Policy
 
-Path = tuple[str, ...]
 Choice = Mapping[Path, str]  # The new format of each widened layer.
 
 

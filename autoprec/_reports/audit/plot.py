@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from autoprec._reports.matmuls import WIDEN, MatmulReport, Range
+from autoprec._reports.audit.matmuls import WIDEN, MatmulReport, Range
 from autoprec._reports.place import label
 from autoprec._reports.render import scale_text
 

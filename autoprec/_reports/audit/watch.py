@@ -9,11 +9,11 @@ from jax.extend.core import JaxprEqn
 
 from autoprec import _jax
 from autoprec._policy import safety
-from autoprec._reports.clock import Clock
-from autoprec._reports.interpreter import Interpreter
+from autoprec._reports.audit.clock import Clock
+from autoprec._reports.audit.interpreter import Interpreter
 from autoprec._reports.place import Place
 from autoprec._reports.render import dtype_name
-from autoprec._reports.walk import is_float, is_narrow
+from autoprec._reports.visits import is_inexact, is_short_float
 
 _ELEMENTWISE = (safety.POINTWISE, safety.SUM, safety.LINEAR, safety.CAST)
 
@@ -64,7 +64,7 @@ class Watcher(Interpreter):
         found = Overflow(name, dtype, place.module, place.source, place.iteration, place.backward)
         self.overflows.append(found)
         # The backward pass repeats forward ops, and not the same ones under every policy.
-        repeated = place.recomputed and not is_narrow(bad[0])
+        repeated = place.recomputed and not is_short_float(bad[0])
         if self._expected is not None and _identity(found) not in self._expected and not repeated:
             self.unexpected = found
         return results
@@ -80,10 +80,10 @@ def _identity(overflow: Overflow) -> Overflow:
 
 def _spoilt_result(name: str, args: list[Any], results: list[Any]) -> list[Any]:
     kind = safety.lookup(name).kind
-    inputs = [x for x in args if isinstance(x, float) or is_float(x)]
+    inputs = [x for x in args if isinstance(x, float) or is_inexact(x)]
     if kind in (safety.MOVE, safety.REPEAT) or not args or name == "select_n":
         return []
-    for result in filter(is_float, results):
+    for result in filter(is_inexact, results):
         finite = np.isfinite(values := _jax.to_numpy(result))
         if finite.all():
             continue

@@ -7,16 +7,17 @@ and outputs keep the dtypes that the original input would have given them. Stati
 
 import dataclasses
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import haiku as hk
 import numpy as np
 
 from autoprec._cast import misses
-from autoprec._cast.trees import cast_tree, is_float
-from autoprec._frameworks import haiku_internals as internals
-from autoprec._policy.dtypes import BF16, F32, FP16
+from autoprec._cast.trees import cast_tree, is_float, is_narrow, widen
+from autoprec._frameworks.haiku import internals
+from autoprec._frameworks.haiku.transform import is_statistics
+from autoprec._policy.dtypes import BF16, FP16
 
 # hk.InstanceNorm is a LayerNorm. hk.EMAParamsTree and hk.SNParamsTree call modules listed here.
 MODULES = (
@@ -28,7 +29,6 @@ MODULES = (
     hk.SpectralNorm,
 )
 _INPUT_NAMES = ("inputs", "x", "value")
-_STATISTICS = ({"counter", "hidden", "average"}, {"u0", "sigma"})
 
 
 @dataclasses.dataclass
@@ -82,28 +82,11 @@ def run(module: hk.Module, method: Callable[..., Any], args: Any, kwargs: Any) -
     return out
 
 
-def is_narrow(value: Any) -> bool:
-    """Returns whether `value` is a bfloat16 or float16 array."""
-    return is_float(value) and value.dtype in (BF16, FP16)
-
-
-def widen(tree: Any) -> Any:
-    """Returns `tree` with its 16-bit arrays in float32."""
-    return cast_tree(tree, F32, is_narrow)
-
-
-def widen_statistics(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns Haiku state with its running statistics in float32, for 16-bit checkpoints."""
-    return {
-        name: widen(bundle) if _is_statistics(bundle) else bundle for name, bundle in state.items()
-    }
-
-
 def widen_live_statistics() -> None:
     """Widens the statistics that `apply` was given, before any becomes a loop's carry."""
     if internals.at_top_level() and _state.upgraded_frame != internals.frame_id():
         _state.upgraded_frame = internals.frame_id()
-        for bundle in filter(_is_statistics, internals.state().values()):
+        for bundle in filter(is_statistics, internals.state().values()):
             bundle.update({name: widen(pair) for name, pair in bundle.items()})
 
 
@@ -119,7 +102,3 @@ def set_state(next_setter: Callable[[Any], Any], value: Any, context: hk.SetterC
             )
             value = value.astype(stored.current.dtype)
     return next_setter(value)
-
-
-def _is_statistics(bundle: Any) -> bool:
-    return isinstance(bundle, Mapping) and any(names <= bundle.keys() for names in _STATISTICS)

@@ -10,13 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn
 
 from autoprec import _jax
 from autoprec._policy import safety
 from autoprec._reports.place import Place
-
-_TOP = Place()
+from autoprec._reports.visits import TOP
 
 
 class Interpreter:
@@ -24,26 +23,11 @@ class Interpreter:
 
     def apply(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
         """Returns the results of one op. Subclasses watch it, or change it."""
-        return bind(eqn, args, eqn.params)
+        return _jax.bind(eqn, args)
 
-    def run(self, program: Any, args: Sequence[Any], place: Place = _TOP) -> list[Any]:
+    def run(self, program: Any, args: Sequence[Any], place: Place = TOP) -> list[Any]:
         """Returns the results of a jaxpr, closed or not."""
-        jaxpr, consts = _jax.split_closed(program)
-        env = dict(zip(jaxpr.constvars, consts, strict=True))
-        env.update(zip(jaxpr.invars, args, strict=True))
-        last_use = {var: eqn for eqn in jaxpr.eqns for var in eqn.invars if isinstance(var, Var)}
-        kept = {var for var in jaxpr.outvars if isinstance(var, Var)}
-
-        def read(atom: Any) -> Any:
-            return atom.val if isinstance(atom, Literal) else env[atom]
-
-        for eqn in jaxpr.eqns:
-            results = self._step(eqn, place.enter(eqn), [read(atom) for atom in eqn.invars])
-            env.update(zip(eqn.outvars, results, strict=True))
-            for var in eqn.invars:
-                if isinstance(var, Var) and last_use[var] is eqn and var not in kept:
-                    env.pop(var, None)
-        return [read(atom) for atom in jaxpr.outvars]
+        return _jax.evaluate(program, args, lambda eqn, xs: self._step(eqn, place.enter(eqn), xs))
 
     def _step(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
         name = eqn.primitive.name
@@ -101,13 +85,6 @@ class Interpreter:
             check_vma=params["check_vma"],
         )
         return list(mapped(*args))
-
-
-def bind(eqn: JaxprEqn, args: Sequence[Any], params: dict[str, Any]) -> list[Any]:
-    """Returns the results of `eqn`'s primitive, always as a list."""
-    with eqn.ctx.manager:
-        results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(params))
-    return list(results) if eqn.primitive.multiple_results else [results]
 
 
 @jax.jit

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 import jax
 
 from autoprec._blocks.context import autocast
-from autoprec._frameworks.haiku_init import in_float32
+from autoprec._cast.trees import widen
+from autoprec._frameworks.haiku.init import in_float32
 from autoprec._policy.policy import Policy, PolicyLike, get_policy
 
 # Haiku is imported on first use, because it imports Flax too where that is installed.
@@ -71,6 +72,12 @@ def transform_with_state(f: Any, policy: PolicyLike) -> Any:
     return _under_autocast(f, get_policy(policy), with_state=True)
 
 
+def is_statistics(bundle: Any) -> bool:
+    """Returns whether one module's state is that of a moving average or of a spectral norm."""
+    kinds = {"counter", "hidden", "average"}, {"u0", "sigma"}
+    return isinstance(bundle, Mapping) and any(names <= bundle.keys() for names in kinds)
+
+
 def _under_autocast(f: Any, policy: Policy, *, with_state: bool) -> Any:
     import haiku as hk
 
@@ -105,12 +112,11 @@ def _wrap_init(init: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
 
 
 def _wrap_apply_with_state(apply: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
-    from autoprec._frameworks.haiku_float32 import widen_statistics
-
     @functools.wraps(apply)
     def wrapped(params: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(state, Mapping):  # Otherwise it is None, or Haiku's to complain about.
-            state = widen_statistics(state)
+            # A 16-bit checkpoint's running statistics become float32.
+            state = {name: widen(x) if is_statistics(x) else x for name, x in state.items()}
         return _cast_first(lambda: apply(params, state, *args, **kwargs), policy)
 
     return wrapped

@@ -11,15 +11,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 
 from autoprec import _jax
 from autoprec._formats.primitive import matmul_p
 from autoprec._formats.scaled_product import ScaledProduct
 from autoprec._policy import safety
-
-# These run their one jaxpr on their operands.
-CALLS = (_jax.JIT, _jax.CHECKPOINT, *_jax.CUSTOM_RULES, "closed_call", "shard_map")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +35,7 @@ class Origin:
 
 
 @dataclasses.dataclass(frozen=True)
-class Site:
+class Delayed:
     """One matmul's place in the state.
 
     Attributes:
@@ -59,72 +56,67 @@ class Site:
         return {side: (self.key, self.rule.roles[side]) for side in sides}
 
 
-# By equation number: a site, or a plan for each jaxpr in an equation that holds some.
-Plan: TypeAlias = "dict[int, Site | list[Plan]]"
+# For each equation of a jaxpr: a delayed matmul, or the steps of each jaxpr that it holds.
+Steps: TypeAlias = "list[Delayed | list[Steps]]"
 Origins: TypeAlias = Sequence[Origin | None]
 
 _ACTIVATION = Origin("")
 
 
-def find_sites(
-    jaxpr: Any, inputs: Origins, lengths: tuple[int, ...] = (), constants: Origins = ()
-) -> tuple[Plan, Origins]:
-    """Returns the sites of `jaxpr` and the origins of its results, inside scans of `lengths`."""
-    jaxpr, _ = _jax.split_closed(jaxpr)
-    origins = dict(zip(jaxpr.invars, inputs, strict=True))
-    origins.update(zip(jaxpr.constvars, constants, strict=False))
-    plan: Plan = {}
+def find_steps(
+    jaxpr: Any, inputs: Origins, lengths: tuple[int, ...] = (), constants: Sequence[Any] = ()
+) -> tuple[Steps, Origins]:
+    """Returns the steps of `jaxpr` and the origins of its results, inside scans of `lengths`."""
+    steps: Steps = []
 
-    def read(atoms: Sequence[Any]) -> Origins:
-        return [None if isinstance(atom, Literal) else origins.get(atom) for atom in atoms]
-
-    for number, eqn in enumerate(jaxpr.eqns):
-        operands = read(eqn.invars)
+    def apply(eqn: JaxprEqn, operands: Origins) -> Origins:
+        inner, results = _follow(eqn, operands, lengths)
         rule = eqn.params.get("rule") if eqn.primitive is matmul_p else None
         if isinstance(rule, ScaledProduct) and rule.is_delayed:
-            plan[number] = _site(rule, operands[-1] or _ACTIVATION, lengths)
-        inner, results = _follow(eqn, operands, lengths)
-        if any(inner):
-            plan[number] = inner
-        origins.update(zip(eqn.outvars, results, strict=True))
-    return plan, read(jaxpr.outvars)
+            steps.append(_delayed(rule, operands[-1] or _ACTIVATION, lengths))
+        else:
+            steps.append(inner if any(map(any, inner)) else [])
+        return results
+
+    named = {id(value): Origin(f"constant {i}") for i, value in enumerate(constants)}
+    return steps, _jax.evaluate(jaxpr, inputs, apply, constant=lambda x, _: named.get(id(x)))
 
 
-def each_site(plan: Plan) -> Iterator[Site]:
-    """Yields the sites of `plan`, at any depth."""
-    for step in plan.values():
-        if isinstance(step, Site):
+def each_matmul(steps: Steps) -> Iterator[Delayed]:
+    """Yields the delayed matmuls among `steps`, at any depth."""
+    for step in steps:
+        if isinstance(step, Delayed):
             yield step
         else:
             for inner in step:
-                yield from each_site(inner)
+                yield from each_matmul(inner)
 
 
-def _site(rule: ScaledProduct, weight: Origin, lengths: tuple[int, ...]) -> Site:
+def _delayed(rule: ScaledProduct, weight: Origin, lengths: tuple[int, ...]) -> Delayed:
     layers = tuple(lengths[depth] for depth in weight.loops)
-    return Site(weight.name + "".join(f"[{n}]" for n in layers), weight.loops, layers, rule)
+    return Delayed(weight.name + "".join(f"[{n}]" for n in layers), weight.loops, layers, rule)
 
 
 def _follow(
     eqn: JaxprEqn, operands: Origins, lengths: tuple[int, ...]
-) -> tuple[list[Plan], Origins]:
+) -> tuple[list[Steps], Origins]:
     name, params = eqn.primitive.name, eqn.params
-    if name in CALLS:
-        plan, results = find_sites(next(iter(jaxprs_in_params(params))), operands, lengths)
-        return [plan], results
     if name == "scan":
         return _follow_scan(eqn, operands, lengths)
     if name == "cond":
-        branches = [find_sites(branch, operands[1:], lengths) for branch in params["branches"]]
+        branches = [find_steps(branch, operands[1:], lengths) for branch in params["branches"]]
         # A branch returns zeros for the residuals of the others.
         merged = [
             next(filter(None, found), None) for found in zip(*(b[1] for b in branches), strict=True)
         ]
-        return [plan for plan, _ in branches], merged
+        return [steps for steps, _ in branches], merged
     if name == "while":
         start = params["cond_nconsts"]
-        plan, results = find_sites(params["body_jaxpr"], operands[start:], lengths)
-        return [plan], results
+        steps, results = find_steps(params["body_jaxpr"], operands[start:], lengths)
+        return [steps], results
+    if safety.lookup(name).kind == safety.CALL:
+        steps, results = find_steps(_jax.bodies(eqn)[0], operands, lengths)
+        return [steps], results
     if name == "optimization_barrier":
         return [], operands
     return [], [_derived(eqn, operands, var.aval) for var in eqn.outvars]
@@ -155,7 +147,7 @@ def _size(aval: Any) -> float:
 
 def _follow_scan(
     eqn: JaxprEqn, operands: Origins, lengths: tuple[int, ...]
-) -> tuple[list[Plan], Origins]:
+) -> tuple[list[Steps], Origins]:
     consts, carries = _jax.scan_arity(eqn.params)
     depth = len(lengths)
 
@@ -168,5 +160,5 @@ def _follow_scan(
         return Origin(x.name, tuple(loop for loop in x.loops if loop != depth), stacked)
 
     inputs = [x and (sliced(x) if i >= consts + carries else x) for i, x in enumerate(operands)]
-    plan, results = find_sites(eqn.params["jaxpr"], inputs, (*lengths, eqn.params["length"]))
-    return [plan], [x and left(x, i >= carries) for i, x in enumerate(results)]
+    steps, results = find_steps(eqn.params["jaxpr"], inputs, (*lengths, eqn.params["length"]))
+    return [steps], [x and left(x, i >= carries) for i, x in enumerate(results)]

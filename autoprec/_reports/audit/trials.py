@@ -11,13 +11,13 @@ from jax.extend.core import jaxpr_as_fun
 
 from autoprec import _jax
 from autoprec._policy.policy import Policy
+from autoprec._reports.audit.clock import Clock
+from autoprec._reports.audit.fp8 import run_first_step
+from autoprec._reports.audit.probe import probed_matmul
+from autoprec._reports.audit.reference import Reference, squared_norm
+from autoprec._reports.audit.watch import Overflow, Watcher
 from autoprec._reports.call import Call, Program
-from autoprec._reports.clock import Clock
-from autoprec._reports.fp8 import run_first_step
-from autoprec._reports.probe import probed_matmul
-from autoprec._reports.reference import Reference, squared_norm
-from autoprec._reports.walk import is_float
-from autoprec._reports.watch import Overflow, Watcher
+from autoprec._reports.visits import is_inexact
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Trials:
                     f"audit needs real data, and {name} is a {type(array).__name__}. Pass arrays, "
                     "outside any jit; explain works on shapes alone."
                 )
-        if not any(is_float(x) for group in call.as_written.results for x in group):
+        if not any(is_inexact(x) for group in call.as_written.results for x in group):
             raise ValueError(
                 "The function returns no floating-point array, so audit has nothing to compare. "
                 "Return the loss or the logits."
@@ -148,7 +148,7 @@ def _why_forward_only(call: Call) -> str:
 def _grouped(program: Program, outputs: Sequence[Any]) -> list[list[np.ndarray]]:
     remaining = iter(outputs)
     groups = [[next(remaining) for _ in group] for group in program.results]
-    floats = [[x for x in group if isinstance(x, float) or is_float(x)] for group in groups]
+    floats = [[x for x in group if isinstance(x, float) or is_inexact(x)] for group in groups]
     return [[_jax.to_numpy(x) for x in group] for group in floats]
 
 

@@ -11,7 +11,7 @@ from autoprec._formats.quantized import Quantized
 from autoprec._formats.scaling import quantize
 from autoprec._policy.dtypes import BF16
 from autoprec._policy.fp8 import FP8_DTYPES, ROLES, Scaled, histories
-from autoprec._reports.ranges import limits
+from autoprec._reports.audit.ranges import limits
 
 
 def is_delayed(format: Format) -> bool:

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from autoprec import _jax
 from autoprec._formats.registry import format_for
 from autoprec._policy.policy import Policy, PolicyLike, get_policy
-from autoprec._reports import walk
 from autoprec._reports.call import ArgNums, Call, NotDifferentiable, Program, check_arguments
-from autoprec._reports.explanation import Explanation, Hazard, Op
-from autoprec._reports.hazards import find_hazards
+from autoprec._reports.explain import costs
+from autoprec._reports.explain.explanation import Explanation, Hazard, Op
+from autoprec._reports.explain.hazards import find_hazards
 from autoprec._reports.render import dtype_name
+from autoprec._reports.visits import Visit, is_arithmetic, is_inexact, is_matmul, programs
 
 
 def explain(
@@ -41,7 +43,7 @@ def explain(
     def explained(*args: Any, **kwargs: Any) -> Explanation:
         call = Call(fn, args, kwargs, argnums)
         program = call.forward(chosen)
-        visits = list(walk.walk(program.jaxpr.jaxpr))
+        visits = program.visits
         saved, why_not = _saved_bytes(call, program, chosen)
         hazards = (
             Hazard(
@@ -50,7 +52,7 @@ def explain(
             for v, kind, dtype, why in find_hazards(visits)
         )
         return Explanation(
-            ops=tuple(_op(visit) for visit in visits if walk.is_arithmetic(visit.eqn)),
+            ops=tuple(_op(visit) for visit in visits if is_arithmetic(visit.eqn)),
             fallbacks=tuple(_op(visit) for visit in visits if _fell_back(visit)),
             hazards=tuple(dict.fromkeys(hazards)),
             saved_bytes=saved,
@@ -63,33 +65,32 @@ def explain(
 def _saved_bytes(call: Call, forward: Program, policy: Policy | None) -> tuple[int | None, str]:
     """Returns the bytes, or None and the reason."""
     if forward.has_backward:
-        return walk.saved_bytes(forward.jaxpr.jaxpr), ""
+        return costs.saved_bytes(forward.jaxpr.jaxpr), ""
     if why := call.why_no_backward(forward):
         return None, f"Saved bytes are unknown, since {why}."
     try:
-        return walk.saved_bytes(call.with_backward(policy).jaxpr.jaxpr), ""
+        return costs.saved_bytes(call.with_backward(policy).jaxpr.jaxpr), ""
     except NotDifferentiable as error:
         return None, f"Saved bytes are unknown. {error}"
 
 
-def _fell_back(visit: walk.Visit) -> bool:
+def _fell_back(visit: Visit) -> bool:
     mark = visit.place.mark
-    if not (walk.is_matmul(visit.eqn) and mark and mark.policy) or mark.ran_in in ("", "f32"):
+    if not (is_matmul(visit.eqn) and mark and mark.policy) or mark.ran_in in ("", "f32"):
         return False
     return mark.ran_in != format_for(mark.policy.compute).name
 
 
-def _op(visit: walk.Visit) -> Op:
+def _op(visit: Visit) -> Op:
     eqn, place, mark = visit.eqn, visit.place, visit.place.mark
-    avals: list[Any] = [var.aval for var in eqn.invars if walk.is_float(var.aval)]
+    avals: list[Any] = [var.aval for var in eqn.invars if is_inexact(var.aval)]
     dtype = max((aval.dtype for aval in avals), key=lambda dtype: dtype.itemsize)
-    name, narrow, flops = dtype_name(dtype), dtype.itemsize <= 2, walk.flops(eqn) * visit.count
-    is_matmul = walk.is_matmul(eqn)
-    if is_matmul and mark and mark.ran_in:
+    name, narrow, flops = dtype_name(dtype), dtype.itemsize <= 2, costs.flops(eqn) * visit.count
+    if is_matmul(eqn) and mark and mark.ran_in:
         name = mark.ran_in
-    narrow = narrow or walk.unwrapped(eqn) is not eqn
+    narrow = narrow or costs.unwrapped(eqn) is not eqn
     return Op(
-        name=walk.unwrapped(eqn).primitive.name,
+        name=costs.unwrapped(eqn).primitive.name,
         module=place.module,
         source=place.source,
         dtype=name,
@@ -98,14 +99,14 @@ def _op(visit: walk.Visit) -> Op:
         reason=mark.reason if mark else "it is outside any autocast block",
         module_rule=mark.origin if mark else "",
         backward=place.backward,
-        is_matmul=is_matmul,
+        is_matmul=is_matmul(eqn),
         is_narrow=narrow,
     )
 
 
-def _notes(visits: Sequence[walk.Visit]) -> Iterator[str]:
+def _notes(visits: Sequence[Visit]) -> Iterator[str]:
     def holds_matmul(eqn: Any) -> bool:
-        return any(walk.is_matmul(v.eqn) for body in walk.bodies(eqn) for v in walk.walk(body))
+        return any(is_matmul(e) for body in programs(eqn) for e in _jax.walk(body, programs))
 
     loops = {v.eqn.primitive.name for v in visits if _is_dynamic(v.eqn) and holds_matmul(v.eqn)}
     if "while" in loops:

@@ -11,13 +11,14 @@ import numpy as np
 
 from autoprec import _jax
 from autoprec._policy.policy import Policy, PolicyLike, get_policy
-from autoprec._reports import fp8, matmuls, walk
-from autoprec._reports.advice import Advice, find_policy, recommended_scale
+from autoprec._reports.audit import fp8, matmuls
+from autoprec._reports.audit.advice import Advice, find_policy, recommended_scale
+from autoprec._reports.audit.clock import Clock
+from autoprec._reports.audit.findings import Audit
+from autoprec._reports.audit.trials import Outcome, Tolerance, Trials
+from autoprec._reports.audit.watch import Overflow
 from autoprec._reports.call import ArgNums, Call, check_arguments
-from autoprec._reports.clock import Clock
-from autoprec._reports.findings import Audit
-from autoprec._reports.trials import Outcome, Tolerance, Trials
-from autoprec._reports.watch import Overflow
+from autoprec._reports.visits import is_inexact
 
 _UNNAMED = (
     "Ops outside any module can only be widened together. Put layers under jax.named_scope to get "
@@ -146,8 +147,8 @@ def _report(
         tolerance=bounds.relative,
         absolute_tolerance=bounds.absolute,
         policy=advice.policy,
-        policy_error=found and found.worst,
-        policy_absolute_error=found and found.absolute_error,
+        policy_error=found.worst if found else None,
+        policy_absolute_error=found.absolute_error if found else None,
         policy_scale=advice.scale,
         timed_out=advice.timed_out,
     )
@@ -162,7 +163,7 @@ def _float32_overflow(trials: Trials) -> Overflow | None:
 
 def _with_true_pass(overflow: Overflow, call: Call, policy: Policy) -> Overflow:
     """JAX computes part of each derivative, such as a square root's, beside the forward ops."""
-    forward = walk.walk(call.forward(dataclasses.replace(policy, recompute=False)).jaxpr.jaxpr)
+    forward = call.forward(dataclasses.replace(policy, recompute=False)).visits
     ops = {(visit.eqn.primitive.name, visit.place.source) for visit in forward}
     is_cast = overflow.op == "convert_element_type"
     in_forward = is_cast or (overflow.op, overflow.source) in ops
@@ -174,14 +175,16 @@ def _notes(trials: Trials, explain_forward_only: bool) -> Iterator[str]:
     if not trials.is_finite:
         yield "The float32 run is not finite either, so no policy can mend it."
         for name, array in zip(call.names, call.arrays, strict=True):
-            if walk.is_float(array) and not np.isfinite(_jax.to_numpy(array)).all():
+            if is_inexact(array) and not np.isfinite(_jax.to_numpy(array)).all():
                 yield f"{name} already holds inf or NaN."
                 break
     if call.as_written.has_backward:
         yield "The function takes its own gradient. For advice on the loss scale, audit the loss."
     elif explain_forward_only and not trials.differentiates:
         yield f"This covers the forward pass only, since {trials.why_forward_only}."
-    if any(fp8.is_delayed(measured.site.format) for measured in trials.reference.matmuls.values()):
+    if any(
+        fp8.is_delayed(measured.probed.format) for measured in trials.reference.matmuls.values()
+    ):
         yield "Delayed scaling is measured without a history, as on its first step."
     if call.has_exceptions:
         yield "Autocast blocks around a small part of the function kept their own policies."

@@ -5,18 +5,20 @@ import functools
 import math
 from collections.abc import Collection, Iterator
 
+from autoprec._frameworks.calls import Path
 from autoprec._policy.dtypes import FP16
 from autoprec._policy.policy import Policy
-from autoprec._reports import matmuls, ranges, search, walk
-from autoprec._reports.clock import OutOfTime
-from autoprec._reports.trials import Outcome, Tolerance, Trials
+from autoprec._reports.audit import matmuls, ranges, search
+from autoprec._reports.audit.clock import OutOfTime
+from autoprec._reports.audit.trials import Outcome, Tolerance, Trials
+from autoprec._reports.visits import is_arithmetic, is_short_float
 
 _MARGIN = 4  # Other batches have larger gradients than the audited one.
 _LARGEST_SCALE = 2.0**24
 _TIGHTENINGS = (1, 0.9, 0.7, 0.4, 0)
 
 
-def recommended_scale(trials: Trials, widened: Collection[search.Path] = ()) -> float:
+def recommended_scale(trials: Trials, widened: Collection[Path] = ()) -> float:
     """Returns the largest safe power of two for the layers in fp16, leaving out `widened`."""
     gradients = trials.reference.fp16_gradients
     largest = max((gradients[path] for path in gradients if path not in widened), default=0)
@@ -100,17 +102,15 @@ def find_policy(
     return Advice(timed_out=timed_out)
 
 
-def _layers(
-    trials: Trials, policy: Policy, outcome: Outcome
-) -> tuple[list[search.Path], set[search.Path]]:
+def _layers(trials: Trials, policy: Policy, outcome: Outcome) -> tuple[list[Path], set[Path]]:
     """Returns the modules with narrow arithmetic, the worst first, and those under a rule."""
-    harm: dict[search.Path, float] = {}
+    harm: dict[Path, float] = {}
     ruled = set()
-    for eqn, _, place, _ in walk.walk(trials.program(policy).jaxpr.jaxpr):
+    for eqn, _, place, _ in trials.program(policy).visits:
         mark = place.mark
-        if mark is None or place.backward or not walk.is_arithmetic(eqn):
+        if mark is None or place.backward or not is_arithmetic(eqn):
             continue
-        if mark.ran_in not in ("", "f32") or any(walk.is_narrow(var.aval) for var in eqn.invars):
+        if mark.ran_in not in ("", "f32") or any(is_short_float(var.aval) for var in eqn.invars):
             harm[place.path] = 0
             if mark.origin:
                 ruled.add(place.path)

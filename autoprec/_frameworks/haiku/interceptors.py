@@ -11,17 +11,16 @@ import jax
 import numpy as np
 
 from autoprec._blocks.context import autocast, current_policy
-from autoprec._cast.trees import cast_tree
+from autoprec._cast.trees import cast_tree, is_narrow, widen
 from autoprec._frameworks import calls
-from autoprec._frameworks import haiku_float32 as float32
-from autoprec._frameworks import haiku_internals as internals
-from autoprec._frameworks.haiku_init import in_float32
+from autoprec._frameworks.haiku import float32, internals
+from autoprec._frameworks.haiku.init import in_float32
+from autoprec._frameworks.registry import outermost_only
 from autoprec._policy.dtypes import F32, NAMES
 
 
 class _State(threading.local):
     def __init__(self) -> None:
-        self.installed = False
         # For each transform that is running an `hk.layer_stack`, the path of that stack.
         self.layer_stacks: dict[int, str] = {}
 
@@ -42,11 +41,8 @@ def _float32_during_init() -> contextlib.AbstractContextManager[Any]:
     return in_float32() if initialising else contextlib.nullcontext()
 
 
-@contextlib.contextmanager
+@outermost_only
 def _installed() -> Iterator[None]:
-    if _state.installed:
-        yield
-        return
     callbacks = internals.outermost(
         param_creator=_create_param,
         param_getter=_get_param,
@@ -54,12 +50,10 @@ def _installed() -> Iterator[None]:
         state_getter=_get_state,
         state_setter=float32.set_state,
     )
-    _state.installed = True
     try:
         with hk.intercept_methods(_call_method), callbacks:
             yield
     finally:
-        _state.installed = False
         _state.layer_stacks.clear()
 
 
@@ -93,11 +87,11 @@ def _track_layer_stack(module: hk.Module, method_name: str) -> None:
         _state.layer_stacks.pop(id(transform), None)
 
 
-def _as_call(module: hk.Module) -> calls.Call:
+def _as_call(module: hk.Module) -> calls.ModuleCall:
     """Gives a module the path under which its parameters are stored."""
     stacks = (_state.layer_stacks.get(id(outer)) for outer in internals.transforms()[:-1])
     name = "/".join([*filter(None, stacks), module.module_name])
-    return calls.Call(module, tuple(name.split("/")))
+    return calls.ModuleCall(module, tuple(name.split("/")))
 
 
 def _create_param(
@@ -120,7 +114,7 @@ def _get_param(get: Callable[[Any], Any], value: Any, context: Any) -> Any:
     if call is None:
         return seen
     call.operand_dtypes.add(asked if stored_apart else seen.dtype)
-    return float32.widen(seen)
+    return widen(seen)
 
 
 def _create_state(
@@ -129,17 +123,17 @@ def _create_state(
     with autocast(enabled=False):
         if float32.widened(context.module) is None:
             return create(shape, dtype, init)
-        return float32.widen(create(shape, _dtype_asked_for(context), init))
+        return widen(create(shape, _dtype_asked_for(context), init))
 
 
 def _get_state(get: Callable[[Any], Any], value: Any, context: Any) -> Any:
     call = float32.widened(context.module)
     seen = get(value)
-    if call and hk.mixed_precision.current_policy() is not None and float32.is_narrow(seen):
+    if call and hk.mixed_precision.current_policy() is not None and is_narrow(seen):
         # hk.mixed_precision rounds state on every read, which would stall a running average.
         call.operand_dtypes.add(seen.dtype)
         seen = value
-    return float32.widen(seen) if call else seen
+    return widen(seen) if call else seen
 
 
 def _dtype_asked_for(context: hk.GetterContext) -> Any:

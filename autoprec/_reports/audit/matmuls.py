@@ -5,9 +5,9 @@ import math
 from typing import Any, NamedTuple
 
 from autoprec._formats.matmul import Format
-from autoprec._reports import fp8
-from autoprec._reports.ranges import Magnitudes, limits
-from autoprec._reports.reference import Measured
+from autoprec._reports.audit import fp8
+from autoprec._reports.audit.ranges import Magnitudes, limits
+from autoprec._reports.audit.reference import Measured
 
 NOTICEABLE = 0.1  # An error, or a lost share of a gradient's norm, that matters by default.
 LITTLE_HEADROOM = 4
@@ -95,7 +95,7 @@ def describe(
         limit: The largest relative error that the user accepts.
         widened: Whether that policy widens this matmul.
     """
-    format, place, values = measured.site.format, measured.place, measured.values
+    format, place, values = measured.probed.format, measured.place, measured.values
     # Attention's scores, for one, are float32 under fp16.
     held = [values["lhs"], values["rhs"]]
     if measured.result_dtype == format.operand_dtype:
@@ -112,7 +112,7 @@ def describe(
     too_large = largest * audited.scale > limits(format.operand_dtype)[1]
     for_underflow = _underflow_action(measured, audited, advised, limit, widened)
     return MatmulReport(
-        op=measured.site.op,
+        op=measured.probed.op,
         module=place.module,
         source=place.source,
         iteration=place.iteration,
@@ -161,7 +161,7 @@ def _error(measured: Measured) -> float:
 
 
 def _lost(measured: Measured, scale: float, power: int = 0) -> float | None:
-    zero, _ = limits(measured.site.format.operand_dtype)
+    zero, _ = limits(measured.probed.format.operand_dtype)
     shares = []
     for role, gradient in measured.gradients.items():
         by_fp8 = measured.flushed.total(power) if role == "result" else 0

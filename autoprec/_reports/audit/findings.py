@@ -10,12 +10,12 @@ from typing import Any
 
 from autoprec._policy.policy import Policy
 from autoprec._reports import render
-from autoprec._reports.matmuls import LITTLE_HEADROOM, NOTICEABLE, SCALE, WIDEN, MatmulReport
+from autoprec._reports.audit.matmuls import LITTLE_HEADROOM, NOTICEABLE, SCALE, WIDEN, MatmulReport
+from autoprec._reports.audit.plot import plot_ranges
+from autoprec._reports.audit.source import policy_source
+from autoprec._reports.audit.watch import Overflow
 from autoprec._reports.place import label
-from autoprec._reports.plot import plot_ranges
 from autoprec._reports.render import BAD, GOOD, QUIET, WARN, Span, percent_text, scale_text
-from autoprec._reports.source import policy_source
-from autoprec._reports.watch import Overflow
 
 _LONG_LOOP = 48  # A loop longer than this runs over time, not over layers.
 _MOST_ROWS = 10

@@ -4,15 +4,9 @@ import re
 import sys
 from typing import Any
 
+from autoprec._frameworks.registry import FRAMEWORKS
 from autoprec._policy.policy import Pattern, Policy, get_policy
 
-_USUAL_IMPORTS = {
-    "haiku": "hk",
-    "haiku.nets": "hk.nets",
-    "flax.linen": "nn",
-    "flax.nnx": "nnx",
-    "equinox.nn": "eqx.nn",
-}
 _WIDTH = 80
 
 
@@ -39,9 +33,9 @@ def _qualified(value: Any) -> str:
 def _pattern(key: Pattern) -> str:
     if isinstance(key, str):
         return repr(key)
-    for module, alias in _USUAL_IMPORTS.items():
-        if key.__module__.startswith(module.split(".")[0]) and key is getattr(
-            sys.modules.get(module), key.__name__, None
-        ):
-            return f"{alias}.{key.__name__}"
+    for framework in FRAMEWORKS:
+        for module, alias in framework.aliases.items():
+            is_its_own = key.__module__.startswith(module.split(".")[0])
+            if is_its_own and key is getattr(sys.modules.get(module), key.__name__, None):
+                return f"{alias}.{key.__name__}"
     return key.__name__

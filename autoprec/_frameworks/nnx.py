@@ -1,0 +1,5 @@
+"""Flax NNX, which has no interceptors."""
+
+from autoprec._frameworks.registry import Framework, register
+
+register(Framework("flax.nnx", {"flax.nnx": "nnx"}, is_layer=lambda cls: True))

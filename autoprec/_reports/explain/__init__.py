@@ -1,0 +1,1 @@
+"""`explain`: reads from a traced program what runs in which precision, and why."""

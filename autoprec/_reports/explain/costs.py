@@ -1,0 +1,60 @@
+"""What a jaxpr costs: each op's FLOPs, and the bytes that autodiff saves."""
+
+import math
+from typing import Any
+
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from autoprec import _jax
+from autoprec._formats.primitive import matmul_p
+from autoprec._reports.place import Place
+from autoprec._reports.visits import TOP, devices, is_matmul, programs
+
+
+def unwrapped(eqn: JaxprEqn) -> JaxprEqn:
+    """Returns the one dot or convolution that a multi-pass or FP8 matmul stands for, or `eqn`."""
+    if eqn.primitive is not matmul_p:
+        return eqn
+    return next(filter(is_matmul, _jax.walk(eqn.params["jaxpr"], programs)))
+
+
+def flops(eqn: JaxprEqn) -> int:
+    """Returns two per multiply-add for a matmul, and one per element for anything else."""
+    eqn = unwrapped(eqn)
+    shapes = [getattr(var.aval, "shape", ()) for var in (*eqn.invars, *eqn.outvars)]
+    if not is_matmul(eqn):
+        return max(math.prod(shape) for shape in shapes)
+    lhs, rhs, out = shapes[0], shapes[1], shapes[-1]
+    numbers = eqn.params.get("dimension_numbers")
+    if eqn.primitive.name == "conv_general_dilated":
+        assert numbers is not None
+        outputs = rhs[numbers.rhs_spec[0]]
+        return 2 * math.prod(out) * math.prod(rhs) // max(outputs, 1)
+    if numbers is not None:
+        return 2 * math.prod(out) * math.prod(lhs[axis] for axis in numbers[0][0])
+    # Each row of a ragged dot meets one group's matrix only.
+    ragged = eqn.params["ragged_dot_dimension_numbers"]
+    (_, summed), (_, shared) = ragged.dot_dimension_numbers
+    taken = (*summed, *shared, *ragged.rhs_group_dimensions)
+    return 2 * math.prod(lhs) * math.prod(n for axis, n in enumerate(rhs) if axis not in taken)
+
+
+def saved_bytes(jaxpr: Jaxpr, place: Place = TOP) -> int:
+    """Returns the size of what the forward pass makes and the backward pass reads."""
+    made: set[Var] = set()
+    read: set[Var] = set()
+    inside = 0
+    for eqn in jaxpr.eqns:
+        here = place.enter(eqn)
+        if here.backward:
+            read.update(_jax.variables(eqn.invars))
+        else:
+            made.update(eqn.outvars)
+            # Iterations and branches that hold both passes reuse one another's memory.
+            largest = max((saved_bytes(body, here) for body in programs(eqn)), default=0)
+            inside += largest * devices(eqn)
+    return inside + sum(_nbytes(var.aval) for var in made & read)
+
+
+def _nbytes(aval: Any) -> int:
+    return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0

@@ -1,0 +1,73 @@
+"""Each equation of a jaxpr with its place, and what kind of op it is."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from autoprec import _jax
+from autoprec._formats.primitive import matmul_p
+from autoprec._policy import safety
+from autoprec._reports.place import Place
+
+TOP = Place()
+_NOT_ARITHMETIC = (safety.CALL, safety.CAST, safety.MOVE, safety.REPEAT)
+
+
+class Visit(NamedTuple):
+    """One equation, the program that holds it, and how many times it runs."""
+
+    eqn: JaxprEqn
+    jaxpr: Jaxpr
+    place: Place
+    count: int  # type: ignore[assignment]
+
+
+def visit_all(jaxpr: Jaxpr, place: Place = TOP, count: int = 1) -> Iterator[Visit]:
+    """Yields every equation, at any depth. A while loop's body counts once, as does each branch."""
+    for eqn in jaxpr.eqns:
+        here = place.enter(eqn)
+        yield Visit(eqn, jaxpr, here, count)
+        repeats = eqn.params["length"] if eqn.primitive.name == "scan" else devices(eqn)
+        for body in programs(eqn):
+            yield from visit_all(body, here, count * repeats)
+
+
+def programs(eqn: JaxprEqn) -> list[Jaxpr]:
+    """Returns the programs that `eqn` runs. A kernel or a scatter's combiner is not one."""
+    if safety.lookup(eqn.primitive.name).kind != safety.CALL:
+        return []
+    found = _jax.bodies(eqn)
+    # One alternative per platform, of which one runs. The first is the most specialised.
+    return found[:1] if eqn.params.get("branches_platforms") else found
+
+
+def is_inexact(value: Any) -> bool:
+    """Returns whether an array or abstract value holds real or complex floating-point numbers."""
+    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.inexact)
+
+
+def is_short_float(value: Any) -> bool:
+    """Returns whether `value` holds floating-point numbers of at most 16 bits."""
+    return is_inexact(value) and value.dtype.itemsize <= 2
+
+
+def is_matmul(eqn: JaxprEqn) -> bool:
+    """Returns whether `eqn` is a floating-point dot or convolution."""
+    plain = safety.lookup(eqn.primitive.name).kind == safety.MATMUL
+    return (plain or eqn.primitive is matmul_p) and is_inexact(eqn.outvars[0].aval)
+
+
+def is_arithmetic(eqn: JaxprEqn) -> bool:
+    """Returns whether `eqn` computes with floats, rather than casting or moving them."""
+    kind = safety.lookup(eqn.primitive.name).kind
+    return kind not in _NOT_ARITHMETIC and any(is_inexact(var.aval) for var in eqn.invars)
+
+
+def devices(eqn: JaxprEqn) -> int:
+    """Returns how many devices each run the program that `eqn` holds."""
+    if eqn.primitive.name != "shard_map":
+        return 1
+    return math.prod(eqn.params["mesh"].shape[axis] for axis in eqn.params["newly_manual_axes"])
