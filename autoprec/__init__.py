@@ -12,6 +12,7 @@ from autoprec._reports.explain.explaining import explain
 from autoprec._training import (
     DynamicLossScale,
     StaticLossScale,
+    adopt,
     optimizer,
     stats,
     unless_skipped,
@@ -25,6 +26,7 @@ __all__ = [
     "Policy",
     "Scaled",
     "StaticLossScale",
+    "adopt",
     "audit",
     "autocast",
     "current_policy",

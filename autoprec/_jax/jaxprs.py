@@ -56,6 +56,17 @@ def without_dead_code(closed: ClosedJaxpr) -> ClosedJaxpr:
     return ClosedJaxpr(jaxpr, consts)
 
 
+def used_inputs(closed: ClosedJaxpr) -> list[bool]:
+    """Returns, for each input, whether a result or an effect needs it."""
+    jaxpr, _ = split_closed(closed)
+    return list(pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1])
+
+
+def dependent_outputs(closed: ClosedJaxpr, inputs: Sequence[bool]) -> list[bool]:
+    """Returns, for each result, whether it is computed from any of the marked `inputs`."""
+    return list(pe.partial_eval_jaxpr_nounits(closed, tuple(inputs), False)[2])
+
+
 def bind(eqn: JaxprEqn, args: Sequence[Any], **changed: Any) -> list[Any]:
     """Returns the results of `eqn`'s op on `args`, with any `changed` parameters, as a list."""
     params = eqn.primitive.get_bind_params({**eqn.params, **changed} if changed else eqn.params)

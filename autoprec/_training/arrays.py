@@ -8,6 +8,7 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+import optax
 
 from autoprec._blocks.context import autocast
 from autoprec._policy.dtypes import BF16, F32, FP16
@@ -32,6 +33,22 @@ def all_finite(tree: chex.ArrayTree) -> jax.Array:
 def select(condition: jax.Array, if_true: chex.ArrayTree, if_false: chex.ArrayTree) -> Any:
     """Picks one of two trees. Unlike a product with zero, this leaves no NaN behind."""
     return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
+
+
+def find_nodes(tree: Any, kind: type | tuple[type, ...]) -> list[Any]:
+    """Returns the outermost nodes of `tree` that are instances of `kind`."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+def trained_part(params: optax.Params) -> optax.Params:
+    """Returns the part of `params` that has gradients."""
+    return params.fast if isinstance(params, optax.LookaheadParams) else params
+
+
+def no_change(like: chex.ArrayTree) -> optax.Updates:
+    """Returns updates that leave every bit alone. Adding +0.0 would change a weight of -0.0."""
+    return jax.tree.map(lambda x: jnp.full_like(x, -0.0), like)
 
 
 def check_count(name: str, value: Any, fix: str) -> None:

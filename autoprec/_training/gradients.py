@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from autoprec._training import checks, microbatching
+from autoprec._training import microbatching, nnx_modules
 from autoprec._training.arrays import as_written, check_count, widen
 from autoprec._training.state import find_progress
 
 
 def value_and_grad(
     fun: Callable[..., Any],
-    argnums: int | Sequence[int] = 0,
+    argnums: Any = 0,
     *,
     has_aux: bool = False,
     microbatches: int = 1,
@@ -30,7 +30,9 @@ def value_and_grad(
 
     Args:
         fun: Returns a scalar loss, or a pair of that and anything else if `has_aux`.
-        argnums: Which positional arguments to differentiate.
+        argnums: Which positional arguments to differentiate. With an `nnx.DiffState` among them,
+            this is like `nnx.value_and_grad`: a module's gradient is the `nnx.State` that the
+            filter picks, and changes to its other state are kept.
         has_aux: Whether `fun` returns a pair.
         microbatches: Runs `fun` on this many parts of the batch in turn, with the activation
             memory of one, and averages the losses and gradients. Part `i` takes the rows
@@ -51,7 +53,10 @@ def value_and_grad(
     """
     if not callable(fun):
         raise TypeError(f"{fun!r} is not a function. Pass the loss function, without calling it.")
-    positions = argnums if isinstance(argnums, (tuple, list, range)) else [argnums]
+    several = isinstance(argnums, (tuple, list, range))
+    specs = list(argnums) if several else [argnums]
+    with_nnx = any(map(nnx_modules.is_diff_state, specs))
+    positions = [spec.argnum if nnx_modules.is_diff_state(spec) else spec for spec in specs]
     if not all(isinstance(i, numbers.Integral) for i in positions):
         raise TypeError(
             f"argnums={argnums!r} is not the position of an argument. value_and_grad takes no "
@@ -66,7 +71,10 @@ def value_and_grad(
                 loss = widen(loss)
                 return loss * scale, (loss, aux)
 
-        grads, (loss, aux) = jax.grad(scaled_loss, argnums, has_aux=True)(*args)
+        if with_nnx:
+            grads, (loss, aux) = nnx_modules.grad(scaled_loss, argnums)(*args)
+        else:
+            grads, (loss, aux) = jax.grad(scaled_loss, argnums, has_aux=True)(*args)
         with as_written():
             return loss, aux, jax.tree.map(lambda g: g / scale, widen(grads))
 
@@ -77,14 +85,22 @@ def value_and_grad(
                 "The function from autoprec.value_and_grad got no opt_state, which holds the loss "
                 "scale. Pass it by name: grad_fn(params, batch, opt_state=opt_state)."
             )
-        checks.check_stateless([arg for i, arg in enumerate(args) if i in positions])
+        if not with_nnx:
+            nnx_modules.check_stateless([arg for i, arg in enumerate(args) if i in positions])
         run = functools.partial(unscaled, find_progress(opt_state).loss_scale, **kwargs)
         if microbatches == 1:
             loss, aux, grads = run(*args)
         else:
             weigh = None if weight_fn is None else functools.partial(weight_fn, **kwargs)
-            batch = microbatching.Batch(args, argnums, batch_argnums, microbatches)
-            loss, aux, grads = microbatching.average(run, weigh, batch)
+            modules = nnx_modules.Threaded(args) if with_nnx else microbatching.Stateless()
+            batch = microbatching.Batch(
+                args, positions, batch_argnums, microbatches, modules.positions
+            )
+            trained = tuple(args[i] for i in positions)
+            if with_nnx:
+                trained = tuple(map(nnx_modules.differentiated, trained, specs))
+            like = trained if several else trained[0]
+            loss, aux, grads = microbatching.average(run, weigh, batch, like, modules)
         return ((loss, aux) if has_aux else loss), grads
 
     del grad_fn.__wrapped__  # Or inspect.signature would hide opt_state.

@@ -155,6 +155,11 @@ def starting_point(settings: LossScale) -> tuple[jax.Array, jax.Array]:
     return jnp.float32(settings.initial_scale), jnp.int32(0)
 
 
+def is_dynamic(streak: jax.Array) -> jax.Array:
+    """Returns whether a stored growth streak belongs to a dynamic scale."""
+    return streak != _FIXED
+
+
 def adjust(
     settings: LossScale, scale: jax.Array, streak: jax.Array, finite: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
@@ -162,7 +167,7 @@ def adjust(
     if isinstance(settings, StaticLossScale):
         return jnp.full_like(scale, settings.scale), jnp.full_like(streak, _FIXED)
     # A bf16 run that is resumed in fp16 would otherwise crawl up from a scale of 1.
-    scale = jnp.where(streak == _FIXED, settings.initial_scale, scale)
+    scale = jnp.where(is_dynamic(streak), scale, settings.initial_scale)
     grow = streak + 1 >= settings.growth_interval
     grown = jnp.where(grow, scale * settings.growth_factor, scale)
     scale = jnp.where(finite, grown, scale * settings.backoff_factor)

@@ -25,10 +25,11 @@ class Batch:
         argnums: int | Sequence[int],
         batch_argnums: int | Sequence[int] | None,
         count: int,
+        modules: Sequence[int],
     ) -> None:
         trained = _positions("argnums", argnums, len(args))
         if batch_argnums is None:
-            batched = [i for i in range(len(args)) if i not in trained]
+            batched = [i for i in range(len(args)) if i not in (*trained, *modules)]
         else:
             batched = _positions("batch_argnums", batch_argnums, len(args))
         if set(batched) & set(trained):
@@ -37,9 +38,6 @@ class Batch:
                 "Gradients are averaged over micro-batches, so take them of parameters only."
             )
         self.count = count
-        self.trained = (
-            args[trained[0]] if np.ndim(argnums) == 0 else tuple(args[i] for i in trained)
-        )
         self._args = args
         flat, self._structure = jax.tree.flatten_with_path({i: args[i] for i in batched})
         self._leaves = [leaf for _, leaf in flat]
@@ -71,26 +69,41 @@ class Batch:
         return lax.dynamic_index_in_dim(hands, index, axis=1, keepdims=False)
 
 
+class Stateless:
+    """Stands in for `nnx_modules.Threaded` where no state passes between micro-batches."""
+
+    positions, state = (), None
+
+    def call(self, fun: Callable[..., Any], state: None, args: Sequence[Any]) -> tuple[None, Any]:
+        return None, fun(*args)
+
+    def finish(self, state: None) -> None:
+        pass
+
+
 def average(
     run: Callable[..., tuple[jax.Array, Any, Any]],
     weight_fn: Callable[..., Any] | None,
     batch: Batch,
+    like: Any,
+    modules: Any,
 ) -> tuple[jax.Array, Any, Any]:
-    """Returns the mean loss, the stacked aux and the mean gradients of `run` over `batch`."""
+    """Returns the mean loss, the stacked aux, and the mean gradients, which are shaped `like`."""
 
-    def body(grads: Any, index: jax.Array) -> tuple[Any, Any]:
-        args = batch.arguments(index)
-        loss, aux, part_grads = run(*args)
+    def body(carry: Any, index: jax.Array) -> tuple[Any, Any]:
+        (grads, state), args = carry, batch.arguments(index)
+        state, (loss, aux, part_grads) = modules.call(run, state, args)
         with as_written():
             weight = check_weight(weight_fn(*args), "weight_fn's result") if weight_fn else None
             if weight is not None:
                 loss, part_grads = jax.tree.map(lambda x: weigh(x, weight), (loss, part_grads))
-            # Only gradients are carried: under shard_map, the rest may vary by device.
-            return jax.tree.map(jnp.add, grads, part_grads), (loss, weight, aux)
+            # Losses are not summed in the carry: under shard_map, they may vary by device.
+            return (jax.tree.map(jnp.add, grads, part_grads), state), (loss, weight, aux)
 
     with as_written():
-        zeros = jax.tree.map(jnp.zeros_like, widen(batch.trained))
-    grads, (losses, weights, aux) = _scan(body, zeros, batch)
+        zeros = jax.tree.map(jnp.zeros_like, widen(like))
+    (grads, state), (losses, weights, aux) = _scan(body, (zeros, modules.state), batch)
+    modules.finish(state)
     with as_written():
         total = batch.count if weights is None else weights.sum()
         total = jnp.where(total == 0, 1, total).astype(F32)  # No data is not an overflow.

@@ -9,15 +9,17 @@ import numpy as np
 import optax
 
 from autoprec._jax import is_tracer
-from autoprec._training.arrays import as_written, select
-from autoprec._training.loss_scale import LossScale, adjust, starting_point
+from autoprec._training.arrays import as_written, find_nodes, select
+from autoprec._training.loss_scale import LossScale, adjust, is_dynamic, starting_point
 from autoprec._training.storage import Remainders
-from autoprec._training.window import Window
+from autoprec._training.window import SealedWindow, Window
 
 T = TypeVar("T")
 
 # A bad batch or two may overflow at any scale. This many in a row is no accident.
 STUCK_AFTER = 10
+
+ADOPT = "To continue from a plain Optax state, use autoprec.adopt(tx, opt_state, params)."
 
 
 # Checkpoints store the field names of these classes and of Window.
@@ -38,6 +40,12 @@ class Progress(NamedTuple):
         counters = (jnp.zeros((), jnp.int32) for _ in range(4))
         return cls._make((*starting_point(settings), *counters, jnp.ones((), bool)))
 
+    def continuing(self, old: "Progress") -> "Progress":
+        """Returns `old`, with this run's scale unless both are dynamic."""
+        dynamic = is_dynamic(self.growth_streak) & is_dynamic(old.growth_streak)
+        scale, streak = select(dynamic, old[:2], self[:2])
+        return old._replace(loss_scale=scale, growth_streak=streak)
+
     def after_step(self, settings: LossScale, finite: jax.Array, applied: jax.Array) -> "Progress":
         """Returns the progress after a step. One with no data is `finite` but not `applied`."""
         old = self.loss_scale, self.growth_streak
@@ -55,12 +63,12 @@ class Progress(NamedTuple):
 
 
 class OptimizerState(NamedTuple):
-    """The state of `autoprec.optimizer`: a plain pytree of arrays."""
+    """The state of `autoprec.optimizer`: a plain pytree of arrays. `inner` is Optax's own."""
 
     progress: Progress
     inner: optax.OptState
     remainders: Remainders
-    window: Window | None
+    window: Window | SealedWindow | None
 
 
 class Stats(NamedTuple):
@@ -148,13 +156,12 @@ def unless_skipped(opt_state: Any, new: T, old: T) -> T:
 
 def find_progress(tree: Any) -> Progress:
     """Returns the progress of the one `autoprec.optimizer` whose state is in `tree`."""
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Progress))
-    found = [node for node in nodes if isinstance(node, Progress)]
+    found = find_nodes(tree, Progress)
     if not found:
         raise TypeError(
             f"opt_state is a {type(tree).__name__} that holds no state of autoprec.optimizer. "
             "Wrap your optimizer, tx = autoprec.optimizer(tx, policy), and pass what tx.init "
-            "returns; restore a checkpoint with that as its target."
+            f"returns; restore a checkpoint with that as its target. {ADOPT}"
         )
     if len(found) > 1:
         raise ValueError(

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from autoprec._policy.dtypes import BF16, F32
-from autoprec._training import rounding
+from autoprec._training import moments, rounding
 from autoprec._training.arrays import is_narrow, widen
 
 ROUNDINGS = ("kahan", "stochastic", "nearest")
@@ -32,13 +32,11 @@ class Storage:
     def init(self, params: optax.Params) -> tuple[optax.OptState, Remainders]:
         """Returns the inner optimizer's state, and the remainders of 16-bit weights."""
         leaves = jax.tree.leaves(params)
-        inner = self.inner.init(widen(params))
+        wide = widen(params)
+        inner = self.inner.init(wide)
         if self.state_dtype == BF16:
-            # Counts, hyperparameters and factored statistics are small, and stay as they are.
-            shapes = {jnp.shape(leaf) for leaf in leaves} - {()}
-            inner = jax.tree.map(
-                lambda x: x.astype(BF16) if jnp.shape(x) in shapes and x.dtype == F32 else x, inner
-            )
+            marks = moments.find(self.inner, wide, inner)
+            inner = jax.tree.map(lambda x, mark: x.astype(BF16) if mark else x, inner, marks)
         # optax.tree_map_params finds the per-parameter state by passing a tree with no leaves.
         if leaves and not any(map(is_narrow, leaves)):
             return inner, None
@@ -55,16 +53,25 @@ class Storage:
     ) -> tuple[optax.Updates, optax.OptState, Remainders]:
         """Returns the updates, the inner state and the remainders."""
         exact = params if remainders is None else jax.tree.map(_join, params, remainders)
-        moments = widen(inner) if self.state_dtype == BF16 else inner
-        updates, moments = self.inner.update(grads, moments, exact, **extra_args)
+        wide = widen(inner) if self.state_dtype == BF16 else inner
+        updates, new = self.inner.update(grads, wide, exact, **extra_args)
         if self.state_dtype == BF16:
-            moments = jax.tree.map(_store, inner, moments, _seeds(inner, rounding.fold_in(seed, 0)))
+            new = jax.tree.map(_store, inner, new, _seeds(inner, rounding.fold_in(seed, 0)))
         if remainders is not None:
             seeds = _seeds(params, rounding.fold_in(seed, 1))
             pairs = jax.tree.map(self._round_step, params, exact, updates, seeds)
             updates = jax.tree.map(lambda _, pair: pair[0], params, pairs)
             remainders = jax.tree.map(lambda _, pair: pair[1], params, pairs)
-        return widen(updates), moments, remainders
+        return widen(updates), new, remainders
+
+    def upgrade(self, inner: optax.OptState, expected: optax.OptState) -> optax.OptState:
+        """Widens the copies of weights that version 0.1 stored in bfloat16 with the moments."""
+        leaves, structure = jax.tree.flatten(inner)
+        wanted = jax.tree.leaves(expected)
+        if self.state_dtype != BF16 or len(leaves) != len(wanted):
+            return inner
+        pairs = zip(leaves, wanted, strict=True)
+        return structure.unflatten([widen(x) if y.dtype == F32 else x for x, y in pairs])
 
     def _first_remainder(self, param: Any) -> Any:
         compensated = self.rounding == "kahan" and is_narrow(param)

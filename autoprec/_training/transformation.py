@@ -12,12 +12,21 @@ from jax import lax
 from autoprec._jax import is_tracer
 from autoprec._policy.dtypes import F32, FP16, parse_dtype, squash, suggest
 from autoprec._policy.policy import PolicyLike, get_policy, uses_fp16
-from autoprec._training import checks
-from autoprec._training.arrays import all_finite, as_written, check_count, select, widen
+from autoprec._training import checks, privacy
+from autoprec._training.arrays import (
+    all_finite,
+    as_written,
+    check_count,
+    no_change,
+    select,
+    trained_part,
+    widen,
+)
+from autoprec._training.frozen import Trainable, read_by
 from autoprec._training.loss_scale import LossScale, LossScaleLike, get_loss_scale, is_auto
 from autoprec._training.state import OptimizerState, Progress, warn_if_stuck
 from autoprec._training.storage import ROUNDINGS, Storage
-from autoprec._training.window import Window, check_weight
+from autoprec._training.window import Window, check_weight, first_window
 
 
 def optimizer(
@@ -29,12 +38,14 @@ def optimizer(
     rounding: str = "kahan",
     state_dtype: Any = None,
     axis_name: Hashable | None = None,
+    trainable: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Returns `inner` with loss scaling, skipping, accumulation and 16-bit weights taken care of.
 
-    `update` takes unscaled gradients, as `autoprec.value_and_grad` returns them. If any is not
-    finite, the updates are zero and `inner`'s state stays as it was. `inner` always computes in
-    float32. Updates for 16-bit parameters are float32 too: apply them with `optax.apply_updates`.
+    `update` takes unscaled gradients, as `autoprec.value_and_grad` returns them. If one that
+    `inner` reads is not finite, the updates are zero and `inner`'s state, `opt_state.inner`, stays
+    as it was. `inner` always computes in float32. Updates for 16-bit parameters are float32 too:
+    apply them with `optax.apply_updates`.
 
     `update` also takes `weight=`, the micro-batch's share of its window, such as a token count.
     Other keyword arguments go on to `inner`.
@@ -50,9 +61,13 @@ def optimizer(
             more bytes per parameter. "stochastic" is right on average, and needs no memory.
             "nearest" loses every step that is smaller than half the gap between two values.
         state_dtype: bfloat16 stores `inner`'s moments in half the memory, rounded stochastically.
+            Its copies of the weights stay in float32.
         axis_name: The mapped axis, or a tuple of them, whose devices all skip if one overflows.
             By default, every axis of the enclosing `shard_map` or `pmap`; `()` is none. Gradients
             are not averaged over it.
+        trainable: A tree of bools shaped like the parameters or a prefix of them, or a function
+            from the parameters to one. The other leaves get updates of zero and no state, and
+            `inner` sees None in their place.
 
     >>> import autoprec, jax.numpy as jnp, optax
     >>> tx = autoprec.optimizer(optax.sgd(1e-3), "bf16")
@@ -84,7 +99,7 @@ def optimizer(
         )
     storage = Storage(optax.with_extra_args_support(inner), squash(rounding), state_dtype)
     settings = get_loss_scale(default_scale if is_auto(loss_scale) else loss_scale)
-    tx = _Optimizer(storage, settings, int(accumulate), axis_name)
+    tx = _Optimizer(storage, settings, int(accumulate), axis_name, trainable)
     return optax.GradientTransformationExtraArgs(tx.init, tx.update)
 
 
@@ -94,12 +109,11 @@ class _Optimizer:
     loss_scale: LossScale
     accumulate: int
     axis_name: Hashable | None
+    trainable: Any
 
     def init(self, params: optax.Params) -> OptimizerState:
         with as_written():
-            window = Window.empty(_trained(params)) if self.accumulate > 1 else None
-            progress = Progress.start(self.loss_scale)
-            return OptimizerState(progress, *self.storage.init(params), window)
+            return self._start(Trainable(self.trainable, params).hide(params))
 
     def update(
         self,
@@ -111,22 +125,35 @@ class _Optimizer:
         **extra_args: Any,
     ) -> tuple[optax.Updates, OptimizerState]:
         checks.check_extra_args(extra_args)
+        checks.check_is_state(state)
         with as_written():
-            grads = widen(jax.tree.map(jnp.asarray, grads))
-            params = checks.check_update(self.init, grads, state, params)
+            params = checks.check_params(grads, state, params)
+            trainable = Trainable(self.trainable, grads if params is None else params)
+            grads = widen(jax.tree.map(jnp.asarray, trainable.hide(grads)))
+            params = None if params is None else trainable.hide(params)
+            expected = jax.eval_shape(self._start, grads if params is None else params)
+            state = state._replace(inner=self.storage.upgrade(state.inner, expected.inner))
+            checks.check_layout(state, expected)
             weight = None if weight is None else check_weight(weight, "weight")
             run = self._step_now if state.window is None else self._add_to_window
-            updates, state = run(grads, state, params, weight, extra_args)
+            updates, state = run(grads, state, params, weight, trainable.extra_args(extra_args))
+            updates = trainable.fill(updates)
         warn_if_stuck(state.progress)
         return updates, state
+
+    def _start(self, params: optax.Params) -> OptimizerState:
+        inner, remainders = self.storage.init(params)
+        window = first_window(trained_part(params), inner) if self.accumulate > 1 else None
+        return OptimizerState(Progress.start(self.loss_scale), inner, remainders, window)
 
     def _step_now(
         self, grads: Any, state: OptimizerState, params: Any, weight: Any, extra_args: Any
     ) -> tuple[optax.Updates, OptimizerState]:
-        finite, apply = self._decide(grads, jnp.ones((), F32) if weight is None else weight)
+        read = self._read(grads, state, params, extra_args)
+        finite, apply = self._decide(grads, read, jnp.ones((), F32) if weight is None else weight)
         updates, stepped = self._step(grads, state, params, extra_args)
         # Skips are rare, and a select fuses into the update where a branch would stall a GPU.
-        updates, state = select(apply, (updates, stepped), (_no_change(updates), state))
+        updates, state = select(apply, (updates, stepped), (no_change(updates), state))
         progress = state.progress.after_step(self.loss_scale, finite, apply)
         return updates, state._replace(progress=progress)
 
@@ -134,20 +161,28 @@ class _Optimizer:
         self, grads: Any, state: OptimizerState, params: Any, weight: Any, extra_args: Any
     ) -> tuple[optax.Updates, OptimizerState]:
         assert state.window is not None
-        value = extra_args.get("value")
-        weight = jnp.ones((), F32) if weight is None else weight
-        window = state.window.add(grads, 0 if value is None else value, weight)
-        finite, apply = self._decide(window.grads, window.weight)  # An overflow stays in the sum.
-        last = window.seen >= self.accumulate
+        stored_as, window = type(state.window), Window.of(state.window)
         state = state._replace(window=None)
+        value = 0 if extra_args.get("value") is None else extra_args["value"]
+        norm = privacy.clip_norm(self.storage.inner.update)
+        examples = None if norm is None else privacy.Examples(grads, norm, self.accumulate)
+        if examples:
+            read = jax.tree.map(lambda _: True, grads)
+            window = examples.add_to(window, value, weight)
+        else:
+            read = self._read(grads, state, params, extra_args)
+            window = window.add(grads, value, jnp.ones((), F32) if weight is None else weight, read)
+        # An overflow stays in the sum.
+        finite, apply = self._decide(window.grads, read, window.weight)
+        last = window.seen >= self.accumulate
 
         def step() -> tuple[optax.Updates, OptimizerState]:
-            mean_value, mean_grads = window.mean()
-            extra = extra_args if value is None else {**extra_args, "value": mean_value}
-            return self._step(mean_grads, state, params, extra)
+            value, grads = window.mean()
+            extra = _replacing(extra_args, value=value, grad=grads)
+            return self._step(examples.repeat(grads) if examples else grads, state, params, extra)
 
         def wait() -> tuple[optax.Updates, OptimizerState]:
-            return _no_change(grads if params is None else widen(params)), state
+            return no_change(window.grads if params is None else widen(params)), state
 
         updates, new = _branch(last & apply, step, wait)
         progress = select(
@@ -155,8 +190,17 @@ class _Optimizer:
             state.progress.after_step(self.loss_scale, finite, apply),
             state.progress._replace(healthy=finite),
         )
-        window = select(last, jax.tree.map(jnp.zeros_like, window), window)
-        return updates, new._replace(progress=progress, window=window)
+        emptied = select(last, jax.tree.map(jnp.zeros_like, window), window)
+        return updates, new._replace(progress=progress, window=stored_as(*emptied))
+
+    def _read(self, grads: Any, state: OptimizerState, params: Any, extra_args: Any) -> Any:
+        """Returns a tree of bools that says which gradients the inner optimizer reads."""
+
+        def step(grads: Any) -> Any:
+            extra = _replacing(extra_args, grad=grads)
+            return self.storage.inner.update(grads, widen(state.inner), widen(params), **extra)
+
+        return read_by(step, grads)
 
     def _step(
         self, grads: Any, state: OptimizerState, params: Any, extra_args: Any
@@ -166,9 +210,10 @@ class _Optimizer:
         )
         return updates, state._replace(inner=inner, remainders=remainders)
 
-    def _decide(self, grads: Any, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _decide(self, grads: Any, read: Any, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns whether nothing overflowed, and whether to step, the same on every device."""
-        finite = (weight == 0) | all_finite((grads, weight))
+        checked = jax.tree.map(lambda g, is_read: g if is_read else None, grads, read)
+        finite = (weight == 0) | all_finite((checked, weight))
         votes = jnp.stack([finite, finite & (weight > 0)])
         axes = self.axis_name
         if axes is None:
@@ -178,14 +223,9 @@ class _Optimizer:
         return votes[0], votes[1]
 
 
-def _trained(params: optax.Params) -> optax.Params:
-    """Returns the part of `params` that has gradients."""
-    return params.fast if isinstance(params, optax.LookaheadParams) else params
-
-
-def _no_change(like: Any) -> optax.Updates:
-    """Returns updates that leave every bit alone. Adding +0.0 would change a weight of -0.0."""
-    return jax.tree.map(lambda x: jnp.full_like(x, -0.0), like)
+def _replacing(extra_args: dict[str, Any], **new: Any) -> dict[str, Any]:
+    """Returns `extra_args` with `new` values for those arguments that it has."""
+    return {name: x if x is None else new.get(name, x) for name, x in extra_args.items()}
 
 
 def _branch(condition: jax.Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:

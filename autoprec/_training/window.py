@@ -1,5 +1,6 @@
 """Accumulation: the weighted float32 sum of the micro-batches that make up one step."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import optax
 
 from autoprec._jax import is_tracer
 from autoprec._policy.dtypes import F32
-from autoprec._training.arrays import widen
+from autoprec._training.arrays import find_nodes, widen
 
 
 class Window(NamedTuple):
@@ -26,18 +27,56 @@ class Window(NamedTuple):
         grads = jax.tree.map(jnp.zeros_like, widen(like))
         return cls(jnp.zeros((), jnp.int32), jnp.zeros((), F32), jnp.zeros((), F32), grads)
 
-    def add(self, grads: optax.Updates, value: Any, weight: jax.Array) -> "Window":
-        """Returns the window with one more micro-batch."""
+    @classmethod
+    def of(cls, stored: "Window | SealedWindow") -> "Window":
+        """Returns the window that a state holds."""
+        return cls(stored.seen, stored.weight, stored.value, stored.grads)
+
+    def add(self, grads: optax.Updates, value: Any, weight: jax.Array, read: Any) -> "Window":
+        """Returns the window with one more micro-batch, of whose gradients `read` picks some."""
+
+        def add_one(path: Any, total: jax.Array, grad: jax.Array, is_read: bool) -> jax.Array:
+            if grad.ndim > total.ndim:
+                raise ValueError(
+                    f"grads{jax.tree_util.keystr(path)} has the shape {grad.shape}, and its "
+                    f"parameter {total.shape}. accumulate= takes per-example gradients only if "
+                    "the inner optimizer is, or is a chain that starts with, optax.contrib.dpsgd "
+                    "or differentially_private_aggregate."
+                )
+            return total + weigh(grad, weight) if is_read else total
+
         return Window(
             self.seen + 1,
             self.weight + weight,
             self.value + weigh(jnp.asarray(value, F32), weight),
-            jax.tree.map(lambda total, g: total + weigh(g, weight), self.grads, widen(grads)),
+            jax.tree.map_with_path(add_one, self.grads, grads, read),
         )
 
     def mean(self) -> tuple[jax.Array, optax.Updates]:
         """Returns the weighted means of the values and of the gradients."""
         return jax.tree.map(lambda total: total / self.weight, (self.value, self.grads))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SealedWindow:
+    """Stores a window beside a line search, whose `value` Optax looks for in every named tuple.
+
+    Checkpoints know the fields by name, so they cannot be renamed. Elsewhere the window stays a
+    named tuple, which `flax.serialization` needs.
+    """
+
+    seen: jax.Array
+    weight: jax.Array
+    value: jax.Array
+    grads: optax.Updates
+
+
+def first_window(params: optax.Params, inner: optax.OptState) -> Window | SealedWindow:
+    """Returns an empty window to store beside the inner optimizer's state."""
+    window = Window.empty(params)
+    searches = optax.ScaleByBacktrackingLinesearchState, optax.ScaleByZoomLinesearchState
+    return SealedWindow(*window) if find_nodes(inner, searches) else window
 
 
 def weigh(x: jax.Array, weight: jax.Array) -> jax.Array:
