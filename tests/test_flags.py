@@ -1,14 +1,22 @@
 import dataclasses
+import functools
 import pathlib
+import pickle
+import shlex
+import types
 
+import equinox as eqx
 import haiku as hk
+import jax
 import jax.numpy as jnp
 import jmp
 import pytest
 from absl import flags
+from flax import linen, nnx
 
 import autoprec
 from autoprec import DynamicLossScale, Policy, StaticLossScale
+from autoprec._policy import formats
 
 FIXTURE = pathlib.Path(__file__).parent / "fixtures" / "version_0_1.flags"
 
@@ -113,6 +121,97 @@ def test_values_assigned_in_code_are_written_too(tmp_path):
 )
 def test_policies_as_people_type_them(text, expected):
     assert parse(f"--policy={text}").policy == expected
+
+
+class MLP(nnx.Module):
+    """Haiku has one too."""
+
+
+class OnlyOfItsName(nnx.Module):
+    pass
+
+
+OPTIONS = {"attention": "cudnn", "chunk_logits": False, "by_use": False, "reduce_dtype": "bf16"}
+CLASSES = hk.Linear, nnx.Linear, eqx.nn.Linear, linen.Conv, nnx.Conv, MLP, OnlyOfItsName
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        EVERYTHING,
+        Policy(RECIPE),
+        Policy("bf16", modules={"attention=x": Policy("fp8", **OPTIONS)}, **OPTIONS),
+        Policy("bf16", modules=dict.fromkeys(CLASSES, "f32")),
+        Policy("bf16", attention=jax.nn.dot_product_attention),
+        *(Policy(name, recompute=False) for name in formats.names()),
+    ],
+)
+def test_a_policys_repr_is_read_also_in_a_shells_quotes(policy, tmp_path):
+    (tmp_path / "quoted").write_text(f"--policy={shlex.quote(repr(policy))}\n")
+    values = parse(f"--policy={policy!r}")
+    assert values.policy == round_trip(values, tmp_path).policy == policy
+    assert parse(f"--flagfile={tmp_path / 'quoted'}").policy == policy
+    assert pickle.loads(pickle.dumps(policy)) == policy
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("--policy=bf16-mixed", Policy("bf16")),
+        ("--policy=16-mixed", Policy("fp16")),
+        ("--policy=32-true", Policy("f32")),
+        ('--policy="fp16"', Policy("fp16")),
+        ("--policy=\"Policy('fp16')\"", Policy("fp16")),
+        (r"--policy=Policy\(\'fp16\'\)", Policy("fp16")),
+        ("--policy=FP8(min_size=2**9)", Policy(autoprec.FP8(min_size=512))),
+        ("--scale=none", StaticLossScale(1)),
+        ("--scale='2**10'", StaticLossScale(1024)),
+        ("--scale=DynamicLossScale(growth_interval=2**10)", DynamicLossScale(growth_interval=1024)),
+    ],
+)
+def test_other_tools_spellings(text, expected):
+    assert parse(text)[text[2:].partition("=")[0]].value == expected
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ('--policy="bf16', "The quotes"),
+        ('--policy="bf16" # fast', "The quotes"),
+        ("--policy=Policy('bf16', modules={Conv: 'f32'})", "flax.linen.Conv, flax.nnx.Conv"),
+        ("--scale=None", "'auto' to let the policy decide, 'dynamic', 'off'"),
+        ("--scale=9**9**9", "not a finite number"),
+    ],
+)
+def test_an_ambiguous_value_is_refused(argument, message):
+    with pytest.raises(flags.IllegalFlagValueError, match=message):
+        parse(argument)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"attention": lambda *args: 0},
+        {"attention": functools.partial(print, 1)},
+        {"attention": functools.wraps(jax.nn.dot_product_attention)(lambda *args: 0)},
+        {"modules": {type("Linear", (nnx.Module,), {}): "f32"}},
+    ],
+)
+def test_what_has_no_name_is_not_taken_for_its_namesake(options):
+    values, message = parse(), "define it at the top level of a module"
+    values.policy = Policy("bf16", **options)
+    with pytest.raises(ValueError, match=message):
+        values.flags_into_string()
+    with pytest.raises(flags.IllegalFlagValueError, match=message):
+        parse(f"--policy={values.policy!r}")
+
+
+def test_half_in_a_jmp_string_is_bf16_on_a_tpu(monkeypatch):
+    monkeypatch.setattr(jax, "local_devices", lambda: [types.SimpleNamespace(platform="tpu")])
+    text = "p=f32,c=half,o=half"
+    ours = parse(f"--policy={text}").policy
+    assert ours == autoprec.get_policy(jmp.get_policy(text))
+    assert ours.compute == "bf16"
 
 
 def test_a_flagfile_written_by_version_0_1_opens():

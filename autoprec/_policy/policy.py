@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import jmp
 import numpy as np
 
-from autoprec._policy import formats, safety
+from autoprec._policy import class_names, formats, safety
 from autoprec._policy.dtypes import ALIASES, BF16, F32, FP16, NAMES, parse_dtype, squash, suggest
 from autoprec._policy.fp8 import FP8, RECIPES
 
@@ -18,6 +18,7 @@ Pattern: TypeAlias = str | type
 PolicyLike: TypeAlias = "Policy | jmp.Policy | FP8 | str | np.dtype | type"
 
 _ATTENTIONS = ("auto", "cudnn", "blockwise", "written")
+_LIGHTNING = {"bf16_mixed": "bf16", "16_mixed": "fp16", "32_true": "f32"}
 _JMP_KEYS = {
     **dict.fromkeys(("p", "param", "params"), "param_dtype"),
     **dict.fromkeys(("c", "compute"), "compute"),
@@ -110,7 +111,10 @@ class Policy:
     def __repr__(self) -> str:
         parts = [repr(self.compute)]
         if self.modules:
-            rules = (f"{pattern_name(key)}: {value!r}" for key, value in self.modules)
+            rules = (
+                f"{class_names.short_name(key) if isinstance(key, type) else repr(key)}: {value!r}"
+                for key, value in self.modules
+            )
             parts.append(f"modules={{{', '.join(rules)}}}")
         if self.ops:
             parts.append(f"ops={dict(self.ops)}")
@@ -120,7 +124,7 @@ class Policy:
             if getattr(self, name) is not None:
                 parts.append(f"{name}={NAMES[getattr(self, name)]!r}")
         if self.attention != "auto":
-            parts.append(f"attention={getattr(self.attention, '__name__', repr(self.attention))}")
+            parts.append(f"attention={class_names.full_name(self.attention)}")
         switches = ("recompute", "chunk_logits", "by_use")
         parts += [f"{name}=False" for name in switches if not getattr(self, name)]
         if self.reduce_dtype != F32:
@@ -185,6 +189,7 @@ def _compute(value: Any) -> Compute:
         return next((name for name, recipe in RECIPES.items() if recipe == value), value)
     if isinstance(value, str):
         name = squash(value).replace("-", "_")
+        name = _LIGHTNING.get(name, name)
         if name in ALIASES:
             return NAMES[ALIASES[name]]
         names = formats.names()
@@ -208,7 +213,7 @@ def _attention(value: Any) -> str | Callable[..., Any]:
         if squash(value) in _ATTENTIONS:
             return squash(value)
         raise ValueError(f"attention={value!r} is unknown.{suggest(value, _ATTENTIONS)} {fix}")
-    if not callable(value) or not isinstance(value, Hashable):
+    if not callable(value) or type(value).__hash__ is None:
         raise TypeError(f"attention={value!r} is neither a name nor a hashable function. {fix}")
     return value
 
@@ -259,5 +264,5 @@ def _parse_jmp_string(text: str) -> dict[str, Any]:
             )
         if _JMP_KEYS[key] in fields:
             raise ValueError(f"The policy {text!r} sets {key!r} twice. Remove one.")
-        fields[_JMP_KEYS[key]] = value
+        fields[_JMP_KEYS[key]] = jmp.half_dtype() if value == "half" else value  # bf16 on a TPU.
     return {"compute": "f32", **fields}

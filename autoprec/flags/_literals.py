@@ -6,13 +6,12 @@ Flagfiles store this text, so whatever `write` has ever returned must stay reada
 import ast
 import dataclasses
 import math
-import pkgutil
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from autoprec._policy import fp8
+from autoprec._policy import class_names, fp8
 from autoprec._policy.dtypes import suggest
 from autoprec._policy.policy import Policy, get_policy
 from autoprec._training.loss_scale import DynamicLossScale, StaticLossScale
@@ -28,13 +27,10 @@ _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
         if isinstance(item, type) and dataclasses.is_dataclass(item)
     },
 }
-_IMPORT_ALIASES = {
-    "hk": "haiku",
-    "nn": "flax.linen",
-    "nnx": "flax.nnx",
-    "eqx": "equinox",
-    "jnp": "jax.numpy",
-}
+_BY_NAME = (
+    "A flag holds a class or a kernel by its name, so define it at the top level of a module, "
+    "select a module by a path rule, or set it in code."
+)
 
 
 def write(value: Any) -> str:
@@ -42,8 +38,8 @@ def write(value: Any) -> str:
     if isinstance(value, Policy):
         fields = {**vars(value), "modules": dict(value.modules), "ops": dict(value.ops)}
         return _write_call("Policy", [fields.pop("compute")], fields)
-    if isinstance(value, type):
-        return _import_path(value)
+    if callable(value):
+        return _write_path(value)
     if _CONSTRUCTORS.get(type(value).__name__) is type(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return _write_call(type(value).__name__, [], fields)
@@ -66,9 +62,8 @@ def read(text: str) -> Any:
     try:
         tree = ast.parse(text.strip(), mode="eval")
     except SyntaxError as error:
-        raise ValueError(
-            f"Cannot read {text!r}: {error.msg}. Write it as in Python, quoted for the shell."
-        ) from None
+        fix = _BY_NAME if "<" in text else "Write it as in Python, quoted for the shell."
+        raise ValueError(f"Cannot read {text!r}: {error.msg}. {fix}") from None
     return _evaluate(tree.body)
 
 
@@ -77,32 +72,20 @@ def _write_call(name: str, args: list[Any], kwargs: dict[str, Any]) -> str:
     return f"{name}({', '.join(parts)})"
 
 
-def _import_path(cls: type) -> str:
-    """Returns the shortest path to `cls`: `haiku.Linear` outlives `haiku._src.basic.Linear`."""
-    packages = cls.__module__.split(".")
-    public = [name for name in packages if not name.startswith("_")]
-    for parents in (*(public[: n + 1] for n in range(len(public))), packages):
-        path = ".".join([*parents, cls.__qualname__])
-        try:
-            if _resolve(path) is cls:
-                return path
-        except ValueError:
-            continue
-    raise ValueError(
-        f"The class {cls.__qualname__} cannot be written in a flag, since it cannot be imported "
-        "by name. Define it at the top level of a module, or select it by a path rule."
-    )
+def _write_path(item: Any) -> str:
+    if path := class_names.import_path(item):
+        return path
+    name = getattr(item, "__qualname__", repr(item))
+    raise ValueError(f"{name} cannot be written in a flag, since it cannot be imported. {_BY_NAME}")
 
 
-def _resolve(path: str) -> Any:
-    first, dot, rest = path.partition(".")
+def _power(base: Any, exponent: Any) -> int | float:
+    """`base ** exponent`, which overflows at once where Python's would run for hours."""
     try:
-        return pkgutil.resolve_name(_IMPORT_ALIASES.get(first, first) + dot + rest)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(
-            f"Cannot import {path} ({error}). Name a class with its module, as in haiku.Linear, "
-            "and put quotes around paths and formats."
-        ) from None
+        result = math.pow(base, exponent)
+    except (OverflowError, ValueError):
+        raise ValueError(f"({base})**{exponent} is not a finite number.") from None
+    return base**exponent if type(base) is type(exponent) is int else result
 
 
 def _evaluate(node: ast.expr | None) -> Any:
@@ -112,13 +95,13 @@ def _evaluate(node: ast.expr | None) -> Any:
         case ast.UnaryOp(ast.USub(), operand):
             return -_evaluate(operand)
         case ast.BinOp(base, ast.Pow(), exponent):
-            return math.pow(_evaluate(base), _evaluate(exponent))
+            return _power(_evaluate(base), _evaluate(exponent))
         case ast.Tuple(items) | ast.List(items):
             return tuple(map(_evaluate, items))
         case ast.Dict(keys, values):
             return dict(zip(map(_evaluate, keys), map(_evaluate, values), strict=True))
         case ast.Name() | ast.Attribute():
-            return _resolve(ast.unparse(node))
+            return class_names.resolve(ast.unparse(node))
         case ast.Call(function, args, keywords):
             name = ast.unparse(function).removeprefix("autoprec.")
             if name not in _CONSTRUCTORS:
