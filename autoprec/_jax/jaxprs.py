@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import core, sharding_impls
+from jax._src import core, sharding_impls, util
 from jax._src import linear_util as lu
 from jax._src.interpreters import partial_eval as pe
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxprs_in_params
+from jax.extend.core.primitives import jit_p
 
 from autoprec._jax import source
 from autoprec._jax.ops import JIT
@@ -72,6 +73,35 @@ def bind(eqn: JaxprEqn, args: Sequence[Any], **changed: Any) -> list[Any]:
     params = eqn.primitive.get_bind_params({**eqn.params, **changed} if changed else eqn.params)
     results = eqn.primitive.bind(*args, **params)
     return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def jit_with_sources(
+    args: Sequence[Any], params: dict[str, Any], wanted: Callable[[JaxprEqn], bool]
+) -> tuple[list[Any], dict[int, Any]]:
+    """Binds a jit. Also returns, by position, the operand of each result of a `wanted` op."""
+    positions, longer = _with_sources(params["jaxpr"], wanted)
+    if positions:
+        params = params | {
+            "jaxpr": longer,
+            "out_shardings": params["out_shardings"]
+            + (sharding_impls.UNSPECIFIED,) * len(positions),
+            "out_layouts": params["out_layouts"] + (None,) * len(positions),
+        }
+    results = list(jit_p.bind(*args, **params))
+    count = len(results) - len(positions)
+    return results[:count], dict(zip(positions, results[count:], strict=True))
+
+
+@util.weakref_lru_cache
+def _with_sources(closed: Any, wanted: Callable[[JaxprEqn], bool]) -> tuple[list[int], Any]:
+    jaxpr, consts = split_closed(closed)
+    made = {eqn.outvars[0]: eqn.invars[0] for eqn in jaxpr.eqns if wanted(eqn)}
+    found = {i: made[v] for i, v in enumerate(jaxpr.outvars) if isinstance(v, Var) and v in made}
+    if not found:
+        return [], None
+    info = jaxpr.debug_info._replace(result_paths=None)
+    longer = jaxpr.replace(outvars=[*jaxpr.outvars, *found.values()], debug_info=info)
+    return list(found), ClosedJaxpr(longer, consts)
 
 
 def evaluate(

@@ -66,7 +66,7 @@ def read_by(step: Callable[[Any], Any], grads: Any) -> Any:
     A check on any other would keep its backward pass alive, and let it skip a step.
     """
     leaves, structure = jax.tree.flatten(grads)
-    everything = structure.unflatten([True] * len(leaves))
+    everything = jax.tree.unflatten(structure, [True] * len(leaves))
     if not any(map(is_tracer, leaves)):
         finite = all_finite(leaves)
         if not is_tracer(finite) and finite:  # They are computed already, and skip nothing.
@@ -75,7 +75,7 @@ def read_by(step: Callable[[Any], Any], grads: Any) -> Any:
         jaxpr = jax.make_jaxpr(lambda grads: step(grads))(grads)  # A new function is never cached.
     except jax.errors.JAXTypeError:  # An optimizer for eager use may branch on its values.
         return everything
-    return structure.unflatten(jaxprs.used_inputs(jaxpr))
+    return jax.tree.unflatten(structure, jaxprs.used_inputs(jaxpr))
 
 
 def _flags(mask: Any, params: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from autoprec._training import microbatching, nnx_modules
+from autoprec._training import microbatching, nnx_modules, unrounded
 from autoprec._training.arrays import as_written, check_count, widen
 from autoprec._training.state import find_progress
 
@@ -26,7 +26,8 @@ def value_and_grad(
 
     Call it with `opt_state=`, the state of `autoprec.optimizer` or a pytree that holds one. The
     loss and the gradients come back unscaled, in float32 even for 16-bit arguments. An overflow
-    shows as inf or NaN, which makes the optimizer skip. It does not autocast `fun`.
+    shows as inf or NaN, which makes the optimizer skip. It does not autocast `fun`. A loss that
+    was computed in float32 and rounded to 16 bits at the end comes back without that rounding.
 
     Args:
         fun: Returns a scalar loss, or a pair of that and anything else if `has_aux`.
@@ -66,9 +67,11 @@ def value_and_grad(
 
     def unscaled(scale: jax.Array, /, *args: Any, **kwargs: Any) -> tuple[jax.Array, Any, Any]:
         def scaled_loss(*args: Any) -> tuple[jax.Array, tuple[jax.Array, Any]]:
-            loss, aux = _loss_and_aux(fun(*args, **kwargs), has_aux)
+            with unrounded.watching() as before_rounding:
+                loss, aux = _loss_and_aux(fun(*args, **kwargs), has_aux)
+                loss = before_rounding(loss)
             with as_written():
-                loss = widen(loss)
+                loss = widen(_checked(loss))
                 return loss * scale, (loss, aux)
 
         if with_nnx:
@@ -107,13 +110,16 @@ def value_and_grad(
     return grad_fn
 
 
-def _loss_and_aux(output: Any, has_aux: bool) -> tuple[jax.Array, Any]:
+def _loss_and_aux(output: Any, has_aux: bool) -> tuple[Any, Any]:
     if has_aux and not (isinstance(output, (tuple, list)) and len(output) == 2):
         raise TypeError(
             f"has_aux=True, but the loss function returned a {type(output).__name__}. "
             "Return a pair (loss, aux)."
         )
-    loss, aux = output if has_aux else (output, None)
+    return tuple(output) if has_aux else (output, None)
+
+
+def _checked(loss: Any) -> jax.Array:
     if isinstance(loss, (tuple, list, dict)):
         raise TypeError(
             f"The loss function returned a {type(loss).__name__} where the loss belongs. "
@@ -125,4 +131,4 @@ def _loss_and_aux(output: Any, has_aux: bool) -> tuple[jax.Array, Any]:
             f"The loss has the shape {loss.shape} and the dtype {loss.dtype}, but must be one "
             "floating-point number. Take the mean over the batch."
         )
-    return loss, aux
+    return loss

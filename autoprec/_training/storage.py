@@ -71,7 +71,7 @@ class Storage:
         if self.state_dtype != BF16 or len(leaves) != len(wanted):
             return inner
         pairs = zip(leaves, wanted, strict=True)
-        return structure.unflatten([widen(x) if y.dtype == F32 else x for x, y in pairs])
+        return jax.tree.unflatten(structure, [widen(x) if y.dtype == F32 else x for x, y in pairs])
 
     def _first_remainder(self, param: Any) -> Any:
         compensated = self.rounding == "kahan" and is_narrow(param)

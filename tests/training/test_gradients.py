@@ -123,3 +123,36 @@ def test_a_bad_call_is_refused(fun, options, kwargs, message):
     x = np.ones(4, np.float32)
     with pytest.raises((TypeError, ValueError), match=message):
         autoprec.value_and_grad(fun, **options)(x, x, **kwargs)
+
+
+def strict_jit(f):
+    """By default XLA:CPU drops some roundings that an accelerator keeps."""
+    return jax.jit(f, compiler_options={"xla_allow_excess_precision": False})
+
+
+def in_a_block(loss_fn):
+    def run(w):
+        with autoprec.autocast("bf16"):
+            return loss_fn(w)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("inside", "outside"),
+    [
+        (autoprec.autocast("bf16"), lambda f: f),
+        (in_a_block, strict_jit),
+        (lambda f: jax.jit(autoprec.autocast("bf16")(f)), lambda f: f),
+        (lambda f: autoprec.autocast("bf16")(jax.jit(f)), strict_jit),
+        (lambda f: f, lambda f: strict_jit(autoprec.autocast("bf16")(f))),
+    ],
+    ids=["eager", "block", "jit_of_autocast", "autocast_of_jit", "autocast_outside"],
+)
+def test_the_loss_of_a_bf16_checkpoint_is_not_rounded(inside, outside):
+    w = jnp.array([1, 2, 2**-4], jnp.bfloat16)
+    state = autoprec.optimizer(optax.adam(1e-3), "bf16").init(w)
+    grad_fn = autoprec.value_and_grad(inside(lambda w: (w * w).sum()))
+    loss, grad = outside(lambda w: grad_fn(w, opt_state=state))(w)
+    assert (loss.dtype, float(loss)) == (jnp.float32, 5 + 2**-8)  # It is 5 in bfloat16.
+    assert grad.tolist() == [2, 4, 2**-3]

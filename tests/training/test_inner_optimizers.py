@@ -28,19 +28,19 @@ def narrowed(inner):
 
 
 @pytest.mark.parametrize(
-    "inner",
+    ("inner", "steps"),
     [
-        optax.contrib.schedule_free_adamw(1e-4),
-        optax.contrib.mechanize(optax.adam(1.0)),
-        optax.contrib.madgrad(1e-4),
+        (optax.contrib.schedule_free_adamw(1e-4), 400),
+        (optax.contrib.mechanize(optax.adam(1.0)), 150),  # Then it is chaotic, in float32 too.
+        (optax.contrib.madgrad(1e-4), 400),
     ],
     ids=["schedule_free", "mechanize", "madgrad"],
 )
-def test_a_16_bit_state_spares_copies_of_the_weights(inner):
+def test_a_16_bit_state_spares_copies_of_the_weights(inner, steps):
     start = normal(0, 4096)
     target = start + 0.05 * normal(1, 4096)
-    expected, _ = descend(inner, start, target, 400)
-    found, _ = descend(autoprec.optimizer(inner, "bf16", state_dtype="bf16"), start, target, 400)
+    expected, _ = descend(inner, start, target, steps)
+    found, _ = descend(autoprec.optimizer(inner, "bf16", state_dtype="bf16"), start, target, steps)
     # The second moment wanders by a few percent, and the step by half of that.
     assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected - start)
 

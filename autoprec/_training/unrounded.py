@@ -1,0 +1,56 @@
+"""Finds the float32 value behind a loss that is declared in 16 bits.
+
+Autocast computes the loss of a bfloat16 model in float32, and rounds it last, to keep the type
+that the program declared. A loss of 5 would then move in steps of 0.03.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn, Primitive, set_current_trace
+
+from autoprec import _jax
+from autoprec._policy.dtypes import F32
+from autoprec._training.arrays import is_narrow
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[Callable[[Any], Any]]:
+    """Yields a function that undoes a scalar's rounding, if the block rounded it from float32."""
+    watcher = _Watcher(_jax.current_trace())
+    try:
+        with set_current_trace(watcher):
+            yield lambda x: next((wide for narrow, wide in watcher.roundings if narrow is x), x)
+    finally:
+        watcher.roundings.clear()  # JAX's caches can keep a trace alive.
+
+
+class _Watcher(_jax.Interceptor):
+    """Passes every op on, and notes each scalar that is rounded, also as a jit's last act."""
+
+    def __init__(self, parent: Any) -> None:
+        super().__init__(parent)
+        self.roundings: list[tuple[Any, Any]] = []
+
+    def intercept(self, primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
+        with set_current_trace(self.parent_trace):
+            if primitive.name == _jax.JIT:
+                results, sources = _jax.jit_with_sources(args, params, _is_rounding)
+                self.roundings += [(results[i], wide) for i, wide in sources.items()]
+                return results
+            result = primitive.bind(*args, **params)
+        if primitive is lax.convert_element_type_p and _rounds(jax.typeof(args[0]), result):
+            self.roundings.append((result, args[0]))
+        return result
+
+
+def _is_rounding(eqn: JaxprEqn) -> bool:
+    is_cast = eqn.primitive is lax.convert_element_type_p
+    return is_cast and _rounds(eqn.invars[0].aval, eqn.outvars[0].aval)
+
+
+def _rounds(before: Any, after: Any) -> bool:
+    return before.shape == () and before.dtype == F32 and is_narrow(after)
