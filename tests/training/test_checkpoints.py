@@ -2,6 +2,7 @@
 
 import functools
 import pathlib
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,11 @@ import orbax.checkpoint as ocp
 import pytest
 
 import autoprec
-from tests.training.helpers import assert_same_bits, normal, stepper
+from tests.training import release_0_1
+from tests.training.helpers import assert_close, assert_same_bits, normal, stepper
 
 FIXTURE = pathlib.Path(__file__).parent / "fixtures" / "state_0_1"
+RUN = FIXTURE.parent / "run_0_1"
 
 
 def make(rounding):
@@ -73,3 +76,27 @@ def test_a_state_saved_by_version_0_1_opens_and_carries_on():
         # The fixture's bfloat16 moments may be rounded the other way: 1% of a step of 0.01.
         np.testing.assert_allclose(np.float32(value), np.float32(expected[name]), atol=1e-4)
         assert (value < 0.985).all()
+
+
+def test_settings_pickled_by_version_0_1_open():
+    old = pickle.loads((RUN / "settings.pickle").read_bytes())
+    new = release_0_1.settings()
+    assert (old, repr(old), hash(tuple(old))) == (new, repr(new), hash(tuple(new)))
+    assert autoprec.get_policy(old[0], by_use=False) == autoprec.get_policy(new[0], by_use=False)
+
+
+@pytest.mark.parametrize("name", release_0_1.INNER)
+def test_a_run_with_fp8_state_goes_on_as_it_did_in_version_0_1(name):
+    pickled = pickle.loads((RUN / "states.pickle").read_bytes())
+    step, fresh = release_0_1.run(name)
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        layout = ocp.checkpoint_utils.construct_restore_args({name: fresh})
+        args = ocp.args.PyTreeRestore({name: fresh}, restore_args=layout, partial_restore=True)
+        restored = checkpointer.restore(RUN.resolve() / "orbax", args=args)[name]
+    assert_close(restored, pickled["saved"][name], rtol=0)
+    expected = pickled["three_calls_later"][name]
+    for saved in (restored, pickled["saved"][name]):
+        params, state, fp8_state = functools.reduce(step, [1.0, 8.0, 2.0], saved)
+        assert_same_bits(state.progress, expected[1].progress)
+        # Version 0.1 rounded schedule-free's copy of the weights twice more, by up to 2**-8 each.
+        assert_close((params, fp8_state), expected[::2], rtol=1e-5 if name == "adamw" else 2**-6)
