@@ -99,6 +99,8 @@ py_library(
         exclude = [
             "tests/formats/test_h100.py",
             "tests/formats/test_torchao.py",
+            "tests/kernels/test_h100.py",
+            "tests/libraries/test_libraries.py",
         ],
     )
 ]

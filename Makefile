@@ -23,7 +23,7 @@ TIME_VENV := $(if $(OWN_GPU),,$(VENVS)/$(if $(GPU),gpu,time)/installed)
 TIME_PYTHON := $(if $(OWN_GPU),"$(PYTHON)",$(dir $(TIME_VENV))bin/python)
 endif
 
-.PHONY: help demo test test-torchao test-h100 test-gpu lint bench bench-time check-costs clean
+.PHONY: help demo test test-torchao test-libraries test-h100 test-gpu lint bench bench-time check-costs clean
 .PRECIOUS: $(VENVS)/%/installed
 
 help:  ## List the targets
@@ -37,6 +37,9 @@ test: $(VENVS)/test/installed  ## Run the tests and the doctests
 
 test-torchao: $(VENVS)/torchao/installed  ## Compare the FP8 recipes and the benchmark with torch
 	$(<D)/bin/python -m pytest -q tests/formats/test_torchao.py tests/benchmarks/test_models.py $(ARGS)
+
+test-libraries: $(VENVS)/libraries/installed  ## Run solvers, numpyro and Keras under autocast
+	$(<D)/bin/python -m pytest -q tests/libraries/test_libraries.py $(ARGS)
 
 lint: $(VENVS)/lint/installed  ## Run ruff on everything and mypy on the package
 	$(<D)/bin/ruff check .
@@ -54,7 +57,7 @@ check-costs: $(VENVS)/bench/installed  ## Fail if an H100 compile misses a cost 
 
 test-h100: $(VENVS)/bench/installed  ## Check an H100 compile's rounding and FP8 kernels (Linux)
 	JAX_PLATFORMS=cpu $(<D)/bin/python -m tests.training.h100_rounding
-	JAX_PLATFORMS=cpu $(<D)/bin/python -m pytest -q tests/formats/test_h100.py $(ARGS)
+	JAX_PLATFORMS=cpu $(<D)/bin/python -m pytest -q tests/formats/test_h100.py tests/kernels/test_h100.py $(ARGS)
 
 test-gpu: $(TIME_VENV)  ## Run the tests that need a GPU, then time it
 	$(TIME_PYTHON) -m pytest -q -rs tests/gpu $(ARGS)

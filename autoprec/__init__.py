@@ -2,6 +2,7 @@
 
 from autoprec import flags
 from autoprec._blocks.context import autocast, current_policy
+from autoprec._blocks.kernels import cast_inputs
 from autoprec._cast.misses import AutocastWarning
 from autoprec._delayed.wrapper import delayed_scaling
 from autoprec._frameworks.haiku.transform import transform, transform_with_state
@@ -29,6 +30,7 @@ __all__ = [
     "adopt",
     "audit",
     "autocast",
+    "cast_inputs",
     "current_policy",
     "delayed_scaling",
     "explain",

@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from autoprec import _jax
-from autoprec._blocks import context
+from autoprec._blocks import context, kernels
 from autoprec._cast import marks
 from autoprec._cast.trees import split_arrays
 from autoprec._frameworks import wrapping
@@ -99,7 +99,8 @@ class Call:
                 self._outermost.append(policy)
             return policy
 
-        return _trace(lambda *arrays: self._run(self._fn, arrays, override=record), self.arrays)
+        with kernels.UNCAST(True):
+            return _trace(lambda *arrays: self._run(self._fn, arrays, override=record), self.arrays)
 
     @functools.cached_property
     def wrapper(self) -> Policy | None:
@@ -132,8 +133,6 @@ class Call:
 
     def forward(self, policy: Policy | None, matmul: Any = None) -> Program:
         """Traces the function under `policy`, with `matmul` in place of each format's `run`."""
-        if policy is None:
-            return self.as_written
         run = self._under(policy, matmul)
         return _trace(lambda *arrays: run(arrays), self.arrays)
 

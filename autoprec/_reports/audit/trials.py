@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from autoprec import _jax
+from autoprec._blocks import kernels
 from autoprec._policy.policy import Policy
 from autoprec._reports.audit.clock import Clock
 from autoprec._reports.audit.fp8 import run_first_step
@@ -83,7 +84,8 @@ class Trials:
         self._latest: tuple[Policy, Program] | None = None
 
         clock.stage = "measuring each matmul in float32"
-        probed = self._trace(_without_recompute(policy), probed_matmul)
+        with kernels.UNCAST(True):
+            probed = self._trace(_without_recompute(policy), probed_matmul)
         self.reference = Reference(clock)
         self._expected = _grouped(probed, self.reference.run(probed.jaxpr, self._inputs(1)))
         if self.differentiates:

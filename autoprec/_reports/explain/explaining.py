@@ -10,8 +10,9 @@ from autoprec._formats.registry import format_for
 from autoprec._policy.policy import Policy, PolicyLike, get_policy
 from autoprec._reports.call import ArgNums, Call, NotDifferentiable, Program, check_arguments
 from autoprec._reports.explain import costs
-from autoprec._reports.explain.explanation import Explanation, Hazard, Op
+from autoprec._reports.explain.explanation import Explanation, Hazard, OpReport, Remark
 from autoprec._reports.explain.hazards import find_hazards
+from autoprec._reports.explain.hidden import find_hidden
 from autoprec._reports.render import dtype_name
 from autoprec._reports.visits import Visit, is_arithmetic, is_inexact, is_matmul, programs
 
@@ -51,10 +52,15 @@ def explain(
             )
             for v, kind, dtype, why in find_hazards(visits)
         )
+        hidden = (
+            Remark(v.eqn.primitive.name, v.place.module, v.place.source, why)
+            for v, why in find_hidden(visits)
+        )
         return Explanation(
             ops=tuple(_op(visit) for visit in visits if is_arithmetic(visit.eqn)),
             fallbacks=tuple(_op(visit) for visit in visits if _fell_back(visit)),
             hazards=tuple(dict.fromkeys(hazards)),
+            hidden=tuple(dict.fromkeys(hidden)),
             saved_bytes=saved,
             notes=(*_notes(visits), *([why_not] if why_not and argnums is not None else [])),
         )
@@ -81,7 +87,7 @@ def _fell_back(visit: Visit) -> bool:
     return mark.ran_in != format_for(mark.policy.compute).name
 
 
-def _op(visit: Visit) -> Op:
+def _op(visit: Visit) -> OpReport:
     eqn, place, mark = visit.eqn, visit.place, visit.place.mark
     avals: list[Any] = [var.aval for var in eqn.invars if is_inexact(var.aval)]
     dtype = max((aval.dtype for aval in avals), key=lambda dtype: dtype.itemsize)
@@ -89,7 +95,7 @@ def _op(visit: Visit) -> Op:
     if is_matmul(eqn) and mark and mark.ran_in:
         name = mark.ran_in
     narrow = narrow or costs.unwrapped(eqn) is not eqn
-    return Op(
+    return OpReport(
         name=costs.unwrapped(eqn).primitive.name,
         module=place.module,
         source=place.source,

@@ -24,7 +24,7 @@ _MOST_PLACES = 6
 
 
 @dataclasses.dataclass(frozen=True)
-class Op:
+class OpReport:
     """One floating-point op. Casts and ops that only move data are left out.
 
     Attributes:
@@ -66,6 +66,16 @@ class Hazard:
     reason: str
 
 
+@dataclasses.dataclass(frozen=True)
+class Remark:
+    """A rewrite, a rule or a call, by `name`, and what there is to say of it at one place."""
+
+    name: str
+    module: str
+    source: str
+    reason: str
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation(render.Shown):
     """What a traced program runs in which precision.
@@ -74,14 +84,16 @@ class Explanation(render.Shown):
         ops: Each op, in the program's order.
         fallbacks: The narrow matmuls that the policy's format declined, as FP8 does small ones.
         hazards: Sensitive maths that runs in 16 bits.
+        hidden: The calls that hold float32 matmuls which autocast cannot reach.
         saved_bytes: What the forward pass keeps for the backward pass, besides its arguments;
             None if there can be no backward pass.
         notes: What the figures leave out.
     """
 
-    ops: tuple[Op, ...]
-    fallbacks: tuple[Op, ...]
+    ops: tuple[OpReport, ...]
+    fallbacks: tuple[OpReport, ...]
     hazards: tuple[Hazard, ...]
+    hidden: tuple[Remark, ...]
     saved_bytes: int | None
     notes: tuple[str, ...]
 
@@ -91,7 +103,7 @@ class Explanation(render.Shown):
         return sum(op.flops for op in self.ops if op.is_matmul)
 
     @property
-    def wide_matmuls(self) -> tuple[Op, ...]:
+    def wide_matmuls(self) -> tuple[OpReport, ...]:
         """The matmuls whose operands have more than 16 bits, each with its `reason`."""
         return tuple(op for op in self.ops if op.is_matmul and not op.is_narrow)
 
@@ -106,9 +118,10 @@ class Explanation(render.Shown):
         rows = _rows(self.ops, self.hazards)
         total = render.count_text(self.matmul_flops)
         share = f"Narrow matmul FLOPs: {render.percent_text(self.narrow_share)} of {total}"
+        unseen = bool(self.hidden)
         blocks: list[render.Block] = [
             render.Table("What runs in which precision", headings, rows, ["FLOPs"]),
-            Span(share if self.matmul_flops else "There are no matmuls."),
+            Span(share if self.matmul_flops else f"There are no matmuls{' in sight' * unseen}."),
         ]
         if self.saved_bytes is not None:
             saved = render.bytes_text(self.saved_bytes)
@@ -116,16 +129,17 @@ class Explanation(render.Shown):
         return [
             *blocks,
             *_findings((("Wide matmul", op) for op in self.wide_matmuls), WARN),
+            *_findings(((f"Hidden matmul ({call.name})", call) for call in self.hidden), WARN),
             *_findings(((f"{op.dtype} matmul", op) for op in self.fallbacks), ""),
             *_findings(((f"{h.dtype} {h.kind} ({h.name})", h) for h in self.hazards), BAD),
             *(Span(note, QUIET) for note in self.notes),
         ]
 
 
-def _rows(ops: Sequence[Op], hazards: Sequence[Hazard]) -> list[list[Span]]:
+def _rows(ops: Sequence[OpReport], hazards: Sequence[Hazard]) -> list[list[Span]]:
     """Returns a row for the matmuls and one for the other ops of each module, in each dtype."""
     flagged = {(label(h.module, h.source), h.name, h.dtype) for h in hazards}
-    places: dict[str, dict[tuple[bool, str], list[Op]]] = defaultdict(dict)
+    places: dict[str, dict[tuple[bool, str], list[OpReport]]] = defaultdict(dict)
     for op in ops:
         key = not op.is_matmul, op.dtype
         places[label(op.module, op.source)].setdefault(key, []).append(op)
@@ -147,13 +161,13 @@ def _rows(ops: Sequence[Op], hazards: Sequence[Hazard]) -> list[list[Span]]:
     return rows
 
 
-def _names(ops: Sequence[Op]) -> str:
+def _names(ops: Sequence[OpReport]) -> str:
     """Names the sensitive ops first, since those are the ones that people look for."""
     ordered = sorted(ops, key=lambda op: (op.name != "exp", safety.lookup(op.name).rule != "full"))
     return _some(list(dict.fromkeys(_SHORT_NAMES.get(op.name, op.name) for op in ordered)), " ")
 
 
-def _rules(ops: Sequence[Op]) -> str:
+def _rules(ops: Sequence[OpReport]) -> str:
     """A module rule outranks the safety list, whose `keep` is worth a mention only by itself."""
     if origins := sorted({op.module_rule for op in ops} - {""}):
         return "rule for " + ", ".join(origins)
@@ -161,7 +175,7 @@ def _rules(ops: Sequence[Op]) -> str:
     return ", ".join(sorted(rules - {"keep"} or rules, reverse=True))
 
 
-def _findings(items: Iterable[tuple[str, Op | Hazard]], tone: str) -> list[Span]:
+def _findings(items: Iterable[tuple[str, OpReport | Hazard | Remark]], tone: str) -> list[Span]:
     """Returns one line for each finding and reason, with the places that have it."""
     found: dict[tuple[str, str], dict[str, dict[str, None]]] = defaultdict(dict)
     for what, item in items:

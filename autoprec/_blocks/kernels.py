@@ -1,0 +1,99 @@
+"""`cast_inputs`, which gives a kernel narrow operands."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from autoprec import _jax
+from autoprec._blocks.context import autocast, current_policy
+from autoprec._blocks.trace import AutocastTrace
+from autoprec._cast.region import CURRENT, Site
+from autoprec._cast.trees import is_float
+from autoprec._cast.values import CASTABLE, cast
+from autoprec._policy.dtypes import BF16
+from autoprec._policy.policy import Policy
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Set while a report traces the float32 program: only a kernel that refuses its operands is cast.
+UNCAST = jax.make_user_context(False)
+
+
+def cast_inputs(fn: Callable[P, T]) -> Callable[P, T]:
+    """Returns `fn` so that, under autocast, it runs as written on narrow arguments.
+
+    This is for kernels, which autocast cannot enter. Arrays of float32, bfloat16 or float16
+    anywhere in the arguments are cast to the policy's `compute_dtype`; Python scalars and whatever
+    `fn` closes over are not. The results get the dtypes that `fn` gives for the arguments as they
+    were passed. If it refuses those, as cuDNN refuses float32, its narrow results get the
+    arguments' common dtype. Outside autocast nothing changes.
+
+    Args:
+        fn: A function without side effects, since it is traced once more to learn those dtypes.
+
+    >>> import autoprec, jax.numpy as jnp
+    >>> with autoprec.autocast("bf16"):
+    ...     autoprec.cast_inputs(lambda x: x + x)(jnp.float32(1.001))
+    Array(2., dtype=float32)
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"cast_inputs takes a function, and got a {type(fn).__name__}. Write "
+            "cast_inputs(kernel)(*args)."
+        )
+
+    @functools.wraps(fn, updated=())
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        policy = _policy()
+        if policy is None and not UNCAST.value:
+            return fn(*args, **kwargs)
+        dtype = policy.compute_dtype if policy else BF16
+        as_written = autocast(enabled=False)(fn)
+        given = {jax.typeof(x).dtype for x in jax.tree.leaves((args, kwargs)) if _is_cast(x)}
+        if given <= {dtype}:
+            return as_written(*args, **kwargs)
+        expected = _result_dtypes(lambda: as_written(*args, **kwargs))
+        if UNCAST.value and expected is not None:
+            return as_written(*args, **kwargs)
+        narrow_args, narrow_kwargs = jax.tree.map(
+            lambda x: cast(jnp.asarray(x), dtype) if _is_cast(x) else x, (args, kwargs)
+        )
+        results, tree = jax.tree.flatten(as_written(*narrow_args, **narrow_kwargs))
+        if expected is None:
+            common = jnp.result_type(*given)
+            expected = [common if is_float(x) and x.dtype == dtype else None for x in results]
+        pairs = zip(results, expected, strict=True)
+        return jax.tree.unflatten(tree, [x if t is None else cast(x, t) for x, t in pairs])
+
+    return wrapped
+
+
+def _policy() -> Policy | None:
+    """Inside a jit or a scan, rules for named scopes would otherwise apply after the trace."""
+    if CURRENT.value is None or isinstance(_jax.current_trace(), AutocastTrace):
+        return current_policy()
+    return Site(CURRENT.value).descend(_jax.name_stack().stack).region.policy
+
+
+def _is_cast(leaf: Any) -> bool:
+    """A Python scalar that has passed through a jit is a weakly typed one."""
+    if not is_float(leaf):
+        return False
+    aval = jax.typeof(leaf)
+    return aval.dtype in CASTABLE and bool(aval.ndim or not aval.weak_type)
+
+
+def _result_dtypes(call: Callable[[], Any]) -> list[Any] | None:
+    """Returns the dtype of each floating-point result, or None if the call cannot be traced."""
+    found: list[Any] = []
+    try:
+        jax.eval_shape(
+            lambda: found.extend(x.dtype if is_float(x) else None for x in jax.tree.leaves(call()))
+        )
+    except Exception:  # Unless the dtypes are the cause, the narrow call raises it again.
+        return None
+    return found
