@@ -35,7 +35,7 @@ demo: $(VENVS)/demo/installed  ## Train a small GPT in mixed precision
 test: $(VENVS)/test/installed  ## Run the tests and the doctests
 	$(<D)/bin/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
-test-torchao: $(VENVS)/torchao/installed  ## Compare the FP8 recipes and the benchmark with torch
+test-torchao: $(VENVS)/torchao/installed  ## Compare FP8, int8 and the benchmark with torch
 	$(<D)/bin/python -m pytest -q tests/formats/test_torchao.py tests/benchmarks/test_models.py $(ARGS)
 
 test-libraries: $(VENVS)/libraries/installed  ## Run solvers, numpyro and Keras under autocast

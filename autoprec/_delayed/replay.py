@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 
 from autoprec import _jax
 from autoprec._delayed.origins import Delayed, Steps
-from autoprec._formats.scaling import widen
+from autoprec._formats.operands import widen
 
 # By layer and role: one number, or one for each scanned layer.
 Maxima: TypeAlias = dict[tuple[str, str], jax.Array]

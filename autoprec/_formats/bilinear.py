@@ -50,8 +50,13 @@ class Bilinear:
         return cls(written, _ragged_axes(numbers, ranks), is_dot=False)
 
     def summed(self, side: int) -> tuple[int, ...]:
-        """Returns the positions of the axes of one operand that are summed over."""
-        return tuple(i for i, name in enumerate(self.axes[side]) if name not in self.axes[2])
+        """Returns the positions of the axes of one operand that are summed over.
+
+        They are in the same order for both operands, so that blocks along them line up.
+        """
+        names = self.axes[side]
+        order = dict.fromkeys(self.axes[0] + names)
+        return tuple(names.index(n) for n in order if n in names and n not in self.axes[2])
 
     def transposed(self, side: int, aval: Any) -> Bilinear:
         """Returns the function with the result and the operand of type `aval` changing places."""

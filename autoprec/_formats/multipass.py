@@ -11,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from autoprec import _jax
 from autoprec._formats.bilinear import Bilinear, sharded_like
 from autoprec._formats.matmul import Format, Matmul
 from autoprec._formats.primitive import product
 from autoprec._policy.dtypes import BF16, F32
 from autoprec._policy.formats import register
 
+_AMPERE = 8
 _ALGORITHMS = {
     3: lax.DotAlgorithmPreset.BF16_BF16_F32_X3,
     6: lax.DotAlgorithmPreset.BF16_BF16_F32_X6,
@@ -61,9 +63,11 @@ class Passes:
     passes: int
     op: Bilinear
 
-    def evaluate(self, operands: Sequence[jax.Array], platform: str | None) -> jax.Array:
+    def evaluate(self, operands: Sequence[jax.Array], hardware: _jax.Hardware | None) -> jax.Array:
+        platform, capability, _ = hardware or (None, None, None)
         # XLA:CPU accepts the algorithms but computes in float32, and convolutions ignore them.
-        if self.op.is_dot and platform != "other":
+        # For a card with no bf16 units, XLA refuses them.
+        if self.op.is_dot and platform != "other" and (capability or _AMPERE) >= _AMPERE:
             return self.op.apply(operands, F32, _ALGORITHMS[self.passes])
         if platform in ("tpu", None):
             return self.op.apply(operands, F32, (_TPU_PRECISIONS[self.passes],) * 2)

@@ -1,4 +1,4 @@
-"""The primitive behind multi-pass and FP8 matmuls.
+"""The primitive behind multi-pass and quantised matmuls.
 
 Differentiating through a split or a cast to FP8 ruins the gradient, so these formats need rules
 of their own. `jax.custom_vjp` would give up forward mode, and could not choose by platform.
@@ -15,12 +15,14 @@ from jax import ad_checkpoint
 from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, mlir, partial_eval
 
+from autoprec import _jax
+
 
 class Rule(Protocol):
     """One matmul in one format. Hashable, since it is a parameter of the primitive."""
 
-    def evaluate(self, operands: Sequence[jax.Array], platform: str | None) -> jax.Array:
-        """Returns the product as `platform` computes it. None asks for the form readers see."""
+    def evaluate(self, operands: Sequence[jax.Array], hardware: _jax.Hardware | None) -> jax.Array:
+        """Returns the product as `hardware` computes it. None asks for the form readers see."""
 
     def tangent(self) -> Self:
         """Returns the rule for this product with a tangent in place of one operand."""
@@ -57,14 +59,14 @@ def _run(*operands: jax.Array, rule: Rule, jaxpr: Any) -> jax.Array:
 
 
 def _lower(platform: str, ctx: Any, *operands: Any, rule: Rule, jaxpr: Any) -> Any:
-    evaluate = mlir.lower_fun(lambda *xs: rule.evaluate(xs, platform), multiple_results=False)
+    hardware = _jax.lowering_hardware(platform, ctx)
+    evaluate = mlir.lower_fun(lambda *xs: rule.evaluate(xs, hardware), multiple_results=False)
     return evaluate(ctx, *operands)
 
 
 def _expand(*operands: jax.Array, rule: Rule, jaxpr: Any) -> jax.Array:
     """JAX 0.12 expands ops with unreduced shardings before it lowers them for a platform."""
-    platform = {"gpu": "cuda", "tpu": "tpu"}.get(jax.default_backend(), "other")
-    return rule.evaluate(operands, platform)
+    return rule.evaluate(operands, _jax.default_hardware())
 
 
 def _jvp(operands: Any, tangents: Any, *, rule: Rule, jaxpr: Any) -> tuple[jax.Array, Any]:
@@ -107,7 +109,7 @@ def _save_or_recompute(
     needed = [x for x, p in zip(eqn.invars, present, strict=True) if isinstance(x, Var) and not p]
     if any(unknown):
         return None, eqn, [True], [True], needed
-    dot = next((e for e in eqn.params["jaxpr"].eqns if "precision" in e.params), eqn)
+    dot = next((e for e in eqn.params["jaxpr"].eqns[::-1] if "precision" in e.params), eqn)
     verdict = policy(dot.primitive, *(x.aval for x in dot.invars), **dot.params)
     if not verdict or verdict is ad_checkpoint.Recompute:
         return eqn, eqn, [False], [True], needed

@@ -1,4 +1,4 @@
-"""The FP8 format: which matmuls it takes, and which operand of each is the weight."""
+"""A quantised format: which matmuls it takes, and which operand of each is the weight."""
 
 import dataclasses
 import math
@@ -11,16 +11,17 @@ from autoprec._formats.bilinear import Bilinear
 from autoprec._formats.matmul import Format, Matmul
 from autoprec._formats.plain import Plain
 from autoprec._formats.primitive import product
-from autoprec._formats.scaled_product import ScaledProduct
+from autoprec._formats.ragged import clear_unused
+from autoprec._formats.scaled_product import Recipe, ScaledProduct
 from autoprec._policy.dtypes import BF16, F32
 from autoprec._policy.fp8 import FP8
 
 
 @dataclasses.dataclass(frozen=True)
 class Quantized:
-    """bf16 operands, scaled into FP8 as `recipe` says, and normally a bf16 result."""
+    """bf16 operands, scaled and rounded as `recipe` says, and normally a bf16 result."""
 
-    recipe: FP8
+    recipe: FP8 | Recipe
     name: str
 
     @property
@@ -30,7 +31,7 @@ class Quantized:
     def choose(self, matmul: Matmul) -> tuple[Format, str]:
         if matmul.differentiated and not matmul.custom_rule:
             raise ValueError(
-                f"autocast({self.name}) is around jax.grad or jax.jvp, where FP8 cannot tell "
+                f"autocast({self.name}) is around jax.grad or jax.jvp, where it cannot tell "
                 "gradients from inputs. Put autocast inside, as in "
                 "jax.grad(autoprec.autocast(policy)(loss_fn))."
             )
@@ -39,18 +40,24 @@ class Quantized:
 
     def _reason_for_bf16(self, matmul: Matmul) -> str:
         recipe = self.recipe
+        is_fp8 = isinstance(recipe, FP8)  # The others have no options to point to.
+        family = "FP8" if is_fp8 else self.name
         if matmul.custom_rule == "backward":
-            return "FP8 cannot tell gradients from inputs in a custom_vjp's backward rule"
+            return f"{family} cannot tell gradients from inputs in a custom_vjp's backward rule"
         if matmul.is_convolution:
             if not recipe.convolutions:
-                return "convolutions stay in bf16 unless FP8(convolutions=True)"
+                return "convolutions stay in bf16" + is_fp8 * " unless FP8(convolutions=True)"
         elif (matmul.is_batched or not matmul.is_dot) and not recipe.batched:
-            return "batched and ragged matmuls stay in bf16 unless FP8(batched=True)"
+            return "batched and ragged matmuls stay in bf16" + is_fp8 * " unless FP8(batched=True)"
         sizes = _sizes(matmul)
         # A symbolic size counts as large.
         if any(isinstance(size, (int, np.integer)) and size < recipe.min_size for size in sizes):
             shape = " x ".join(map(str, sizes))
-            return f"{shape} is too small to gain from FP8(min_size={recipe.min_size})"
+            return f"{shape} is too small to gain from {family}" + (
+                f"(min_size={recipe.min_size})"
+                if is_fp8
+                else f", which starts at {recipe.min_size}"
+            )
         return ""
 
     def run(self, matmul: Matmul, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
@@ -60,7 +67,8 @@ class Quantized:
         rule = ScaledProduct(self.recipe, Bilinear.of(matmul), roles, dtype)
         # A layer's history is filed under its weight, so all three matmuls carry that along.
         label = [lhs if left else rhs] if rule.is_delayed else []
-        return product(rule, lhs, rhs, *matmul.extra, *label)
+        lhs, rhs = clear_unused(matmul, lhs, 0), clear_unused(matmul, rhs, 1)
+        return clear_unused(matmul, product(rule, lhs, rhs, *matmul.extra, *label), 2)
 
     def _weight_is_left(self, matmul: Matmul) -> bool:
         if self.recipe.weight_side != "auto":

@@ -1,29 +1,50 @@
-"""Running one FP8 matmul, forward or backward."""
+"""Running one quantised matmul, forward or backward."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from autoprec._formats.bilinear import Axes, Bilinear, exchange, sharded_like
+from autoprec import _jax
+from autoprec._formats.bilinear import Bilinear, exchange, sharded_like
+from autoprec._formats.dots import block_dot, scaled_dot
+from autoprec._formats.operands import Layout, Operand
 from autoprec._formats.scaling import quantize
 from autoprec._policy.dtypes import BF16, F32
-from autoprec._policy.fp8 import FP8, Scaled, histories
+from autoprec._policy.fp8 import FP8, MATMULS, Scaled, histories
 
 # Each of a layer's matmuls multiplies two roles, and is known by the one that it leaves out.
 _MATMUL_WITHOUT = {"gradients": "output", "inputs": "input_gradient", "weights": "weight_gradient"}
+_BLACKWELL = 10
+
+Cast: TypeAlias = Callable[[jax.Array, Layout], Operand]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Recipe:
+    """What `FP8` says of a layer, for a format that brings its own function for each role."""
+
+    name: str
+    inputs: Cast
+    weights: Cast
+    gradients: Cast
+    matmuls: tuple[str, ...] = MATMULS
+    min_size: int = FP8.min_size
+    batched: bool = False
+    convolutions: bool = False
+    weight_side: str = "auto"
+
+    def __repr__(self) -> str:
+        return self.name
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class ScaledProduct:
-    """The rule for one FP8 matmul.
+    """The rule for one quantised matmul.
 
     Attributes:
         recipe: How each role is rounded.
@@ -33,7 +54,7 @@ class ScaledProduct:
         order: How many times it has been differentiated.
     """
 
-    recipe: FP8
+    recipe: FP8 | Recipe
     op: Bilinear
     roles: tuple[str, str, str]
     dtype: np.dtype
@@ -54,32 +75,54 @@ class ScaledProduct:
         if self.order > self.is_backward:
             return {}
         casts = enumerate(map(self._cast, (0, 1)))
-        return {side: cast.history for side, cast in casts if cast and cast.history}
+        return {
+            side: cast.history for side, cast in casts if isinstance(cast, Scaled) and cast.history
+        }
 
-    def evaluate(self, operands: Sequence[jax.Array], platform: str | None) -> jax.Array:
-        # With no platform the program is only being read, as `explain` does, and not run.
-        if platform and self.is_backward and self.is_delayed:
+    def evaluate(self, operands: Sequence[jax.Array], hardware: _jax.Hardware | None) -> jax.Array:
+        # With no hardware the program is only being read, as `explain` does, and not run.
+        if hardware and self.is_backward and self.is_delayed:
             raise ValueError(
                 f"{self.recipe!r} uses delayed scaling, but a gradient is being taken without its "
                 "state. Call the gradient function through autoprec.delayed_scaling, or set "
                 "history=0 for dynamic scaling."
             )
-        return self.with_history(operands, {}, may_be_empty=False)
+        # XLA cannot partition a program that holds a scaled dot, even under shard_map.
+        _, capability, devices = hardware or (None, None, None)
+        has_blocks = (capability or 0) >= _BLACKWELL and devices == 1
+        return self.with_history(operands, {}, may_be_empty=False, has_blocks=has_blocks)
 
     def with_history(
-        self, operands: Sequence[jax.Array], past: Mapping[int, jax.Array], may_be_empty: bool
+        self,
+        operands: Sequence[jax.Array],
+        past: Mapping[int, jax.Array],
+        may_be_empty: bool,
+        has_blocks: bool = False,
     ) -> jax.Array:
-        """Returns the product, given the largest past magnitude of each operand that has one."""
+        """Returns the product, given the largest past magnitude of each operand that has one.
 
-        def scaled(side: int, x: jax.Array, past: Any) -> tuple[jax.Array, jax.Array | None]:
-            return self._quantize(side, x, (past[side], may_be_empty) if side in past else None)
+        `has_blocks` says whether the hardware multiplies scaled blocks.
+        """
+
+        def scaled(side: int, x: jax.Array, past: Any) -> Operand:
+            cast, layout = self._cast(side), self._layout(side)
+            if isinstance(cast, Scaled):
+                return quantize(
+                    x, cast, layout, (past[side], may_be_empty) if side in past else None
+                )
+            return cast(x, layout) if cast else Operand(x)
 
         def dot(lhs: jax.Array, rhs: jax.Array, past: Any) -> jax.Array:
-            return _scaled_dot(self.op.axes, scaled(0, lhs, past), scaled(1, rhs, past), self.dtype)
+            a, b = scaled(0, lhs, past), scaled(1, rhs, past)
+            dtypes = self.dtype, self._sum_dtype(a, b)
+            if has_blocks and a.blocks and b.blocks and lhs.size and rhs.size:
+                orders = self._layout(0).order(lhs.ndim), self._layout(1).order(rhs.ndim)
+                return block_dot(self.op.axes, a, b, orders, *dtypes)
+            return scaled_dot(self.op.axes, a, b, *dtypes)
 
         def rounded(side: int) -> jax.Array:
             def restore(x: jax.Array, past: Any) -> jax.Array:
-                values, factor = scaled(side, x, past)
+                values, factor, *_ = scaled(side, x, past)
                 return values if factor is None else (values.astype(F32) * factor).astype(BF16)
 
             return sharded_like(jax.typeof(operands[side]), restore)(operands[side], past)
@@ -96,21 +139,24 @@ class ScaledProduct:
                 return sharded_like(aval, dot)(operands[0], operands[1], past)
         return plain(rounded(0), rounded(1), *operands[2:])
 
-    def _cast(self, side: int) -> Scaled | None:
+    def _cast(self, side: int) -> Scaled | Cast | None:
         cast = getattr(self.recipe, self.roles[side])
         is_quantized = _MATMUL_WITHOUT[self.roles[2]] in self.recipe.matmuls
-        return cast if is_quantized and isinstance(cast, Scaled) else None
+        return cast if is_quantized and cast != "bf16" else None
 
-    def _quantize(
-        self, side: int, x: jax.Array, remembered: tuple[jax.Array, bool] | None
-    ) -> tuple[jax.Array, jax.Array | None]:
-        cast = self._cast(side)
-        if cast is None:
-            return x, None
+    def _layout(self, side: int) -> Layout:
         names, summed = self.op.axes[side], self.op.summed(side)
         pooled = [i for i, name in enumerate(names) if i in summed or name not in self.op.separate]
         rows = [i for i in pooled if i not in summed and names[i] not in self.op.axes[1 - side]]
-        return quantize(x, cast, summed=summed, rows=rows, pooled=pooled, remembered=remembered)
+        return Layout(summed, rows, pooled, _MATMUL_WITHOUT[self.roles[2]])
+
+    def _sum_dtype(self, lhs: Operand, rhs: Operand) -> np.dtype:
+        """Returns the dtype in which the kernel hands back its sums, before the factors."""
+        if self.roles[2] == "weights":
+            return F32  # Devices add up their parts of a weight gradient.
+        # A kernel takes no factor for each row, so its result goes through memory first. A power
+        # of two changes no digit, so that result can already be rounded.
+        return self.dtype if all(x.factor is None or x.is_shift for x in (lhs, rhs)) else F32
 
     def tangent(self) -> ScaledProduct:
         return dataclasses.replace(self, order=self.order + 1)
@@ -124,38 +170,3 @@ class ScaledProduct:
 
     def __repr__(self) -> str:
         return f"{self.recipe!r}.{_MATMUL_WITHOUT[self.roles[2]]}"
-
-
-def _scaled_dot(
-    axes: tuple[Axes, Axes, Axes],
-    lhs: tuple[jax.Array, jax.Array | None],
-    rhs: tuple[jax.Array, jax.Array | None],
-    dtype: np.dtype,
-) -> jax.Array:
-    """XLA picks an FP8 kernel only for FP8 operands, so the factors are applied afterwards."""
-    (a, a_factor), (b, b_factor), (a_axes, b_axes, out_axes) = lhs, rhs, axes
-    is_fp8 = a_factor is not None and b_factor is not None
-    if not is_fp8:
-        a, b = a.astype(BF16), b.astype(BF16)
-    shared = [name for name in a_axes if name in b_axes]
-    summed, batch = ([name for name in shared if (name in out_axes) == kept] for kept in (0, 1))
-    numbers: Any = tuple(
-        ([a_axes.index(name) for name in names], [b_axes.index(name) for name in names])
-        for names in (summed, batch)
-    )
-    factors = [
-        _arrange(factor, names, out_axes)
-        for factor, names in ((a_factor, a_axes), (b_factor, b_axes))
-        if factor is not None
-    ]
-    out = lax.dot_general(a, b, numbers, preferred_element_type=F32 if is_fp8 else dtype)
-    out = _arrange(out, (*batch, *(n for n in a_axes + b_axes if n not in shared)), out_axes)
-    return (out.astype(F32) * math.prod(factors)).astype(dtype) if factors else out
-
-
-def _arrange(x: jax.Array, names: Axes, wanted: Axes) -> jax.Array:
-    """Reorders the axes of `x` as `wanted`, dropping and adding axes of size 1."""
-    kept = [name for name in names if name in wanted]
-    x = lax.squeeze(x, [i for i, name in enumerate(names) if name not in wanted])
-    x = x.transpose([kept.index(name) for name in wanted if name in kept])
-    return jnp.expand_dims(x, [i for i, name in enumerate(wanted) if name not in kept])

@@ -3,6 +3,7 @@
 JAX has no public form of these yet. Each can go when `jax.extend` gains one.
 """
 
+from autoprec._jax.hardware import *
 from autoprec._jax.jaxprs import *
 from autoprec._jax.ops import *
 from autoprec._jax.rules import *

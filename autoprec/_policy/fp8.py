@@ -162,7 +162,7 @@ class FP8:
         return f"FP8({', '.join(_changed_fields(self))})"
 
 
-def histories(recipe: FP8) -> dict[str, int]:
+def histories(recipe: Any) -> dict[str, int]:
     """Returns the history length of each role that `recipe` scales with a delay."""
     casts = {role: getattr(recipe, role) for role in ROLES}
     return {role: c.history for role, c in casts.items() if isinstance(c, Scaled) and c.history}

@@ -5,9 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.core import Primitive
 
 import autoprec
 from autoprec import Scaled
+from autoprec._formats.matmul import Matmul
+from autoprec._formats.ragged import clear_unused
 from tests import jaxprs
 from tests.formats.reference import (
     ALL,
@@ -94,6 +97,13 @@ def test_all_three_matmuls_get_fp8_operands_unless_one_is_left_out():
     assert dots(autoprec.autocast(recipe)(jnp.matmul), x, w) == [("bfloat16",) * 2, *expected[::2]]
 
 
+def test_scales_that_are_powers_of_two_need_no_float32_result():
+    x, w = normal((256, 128), (128, 128))
+    for name, dtype in (("fp8_rowwise", jnp.bfloat16), ("fp8", jnp.float32)):
+        (dot,) = jaxprs.eqns(jaxprs.trace(autoprec.autocast(name)(jnp.matmul), x, w), "dot_general")
+        assert dot.outvars[0].aval.dtype == dtype
+
+
 def test_the_weight_is_found_on_either_side():
     def formats(fn, *args, **options):
         recipe = any_size(weights="e5m2", **options)
@@ -167,6 +177,34 @@ def test_convolutions_and_ragged_dots(name, fn, lhs, rhs):
     actual = three_matmuls(any_size(name, batched=True, convolutions=True), fn, a, b, g)
     for got, expected in zip(actual, three_matmuls("f32", fn, a, b, g), strict=True):
         assert 0.02 < error(got, expected) < FP8_ROUNDING
+
+
+def test_unused_rows_of_a_ragged_dot_set_no_scale():
+    def fn(x, w):
+        return lax.ragged_dot(x, w, jnp.array([20, 0, 18]))
+
+    x, w, g = normal((48, 16), (3, 16, 16), (48, 16))
+    exact = three_matmuls("f32", fn, x, w, g)
+    run = jax.jit(lambda *arrays: three_matmuls(any_size(batched=True), fn, *arrays))
+    for stale in (1e8, np.nan):
+        x[38:] = g[38:] = stale
+        assert error(run(x, w, g), exact) < FP8_ROUNDING
+
+
+@pytest.mark.parametrize(
+    ("lhs", "rhs", "sizes", "numbers"),
+    [
+        ((2, 9, 4), (3, 4, 5), [[1, 2, 3], [4, 0, 1]], ((([2], [1]), ([], [])), [1], [0])),
+        ((9, 4), (9, 5), [1, 2, 3], ((([0], [0]), ([], [])), [0], [])),
+    ],
+)
+def test_other_ragged_dots_lose_their_unused_part_only(lhs, rhs, sizes, numbers):
+    numbers, sizes = lax.RaggedDotDimensionNumbers(*numbers), jnp.array(sizes)
+    params = {"ragged_dot_dimension_numbers": numbers}
+    matmul = Matmul(Primitive("ragged_dot_general"), params, (lhs, rhs), (sizes,))
+    used = np.arange(9) < sizes.sum(-1, keepdims=True)
+    assert (clear_unused(matmul, np.ones(lhs), 0) == used[..., None]).all()
+    assert clear_unused(matmul, np.ones(rhs), 1).sum() == (30 if len(rhs) == 2 else 60)
 
 
 def test_one_module_can_have_its_own_format():

@@ -1,4 +1,7 @@
-"""What XLA makes of each format when it compiles for an H100. Run with `make test-h100`."""
+"""What XLA makes of each format when it compiles for an H100, a B200 or a T4.
+
+Run with `make test-h100`.
+"""
 
 import collections
 import functools
@@ -8,6 +11,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental import topologies
 
 import autoprec
 from benchmarks import h100, hlo
@@ -83,3 +87,41 @@ def test_multi_pass_dots_keep_their_algorithm(passes):
     grad_fn, shapes = layer(f"bf16x{passes}")
     text = h100.compile_cost(grad_fn, *shapes).hlo
     assert len(re.findall(rf" dot\(.*algorithm=dot_bf16_bf16_f32_x{passes}", text)) == 3
+
+
+def kernels(policy, capability, devices=1):
+    """Compiles a layer for another card. Returns the op and operand types of each matmul."""
+    target = re.sub(r"(?<=cuda_compute_capability ){.*}", f"{{ {capability} }}", h100.H100)
+    card = topologies.get_topology_desc("", "cuda", target_config=target, topology=f"1x1x{devices}")
+    by_row = jax.NamedSharding(jax.sharding.Mesh(card.devices, "x"), jax.P("x"))
+    grad_fn, shapes = layer(policy)
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=by_row) for x in shapes]
+    return [
+        (op.op, *(body[name].type.split("[")[0] for name in op.operands))
+        for body in hlo.parse(jax.jit(grad_fn).lower(*shapes).compile().as_text()).values()
+        for op in body.values()
+        if op.op in ("dot", "scaled-dot") or "__cublas" in op.attributes
+    ]
+
+
+T4, A100 = "major: 7 minor: 5", "major: 8"
+HOPPER, B200 = (f"major: {major} feature_extension: ACCELERATED_FEATURES" for major in (9, 10))
+
+
+@pytest.mark.parametrize("card", [T4, A100, HOPPER])
+def test_int8_has_int8_kernels(card):
+    assert [types for _, *types in kernels("int8", card)] == [["s8", "s8"]] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "codes", "scales"),
+    [("mxfp8", "f8e4m3fn", "f8e8m0fnu"), ("nvfp4", "f4e2m1fn", "f8e4m3fn")],
+)
+def test_blocks_are_native_on_one_blackwell_and_emulated_elsewhere(name, codes, scales):
+    assert kernels(name, B200).count(("scaled-dot", codes, codes, scales, scales)) == 3
+    for card, devices in ((HOPPER, 1), (B200, 2)):
+        assert {found[1:3] for found in kernels(name, card, devices)} == {("bf16", "bf16")}
+
+
+def test_a_t4_emulates_three_passes():
+    assert [found[1:3] for found in kernels("bf16x3", T4)] == [("f32", "f32")] * 9

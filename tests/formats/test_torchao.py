@@ -1,4 +1,4 @@
-"""The per-tensor and rowwise recipes against torchao's. Run with `make test-torchao`."""
+"""int8, and FP8 by tensor and by row, against torchao's. Run with `make test-torchao`."""
 
 import dataclasses
 
@@ -7,16 +7,21 @@ import numpy as np
 import pytest
 import torch
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+from torchao.prototype.quantized_training import Int8MixedPrecisionTrainingConfig
+from torchao.quantization import quantize_
 
 from tests.formats.reference import bf16, normal, three_matmuls
 
 
 def with_torchao(recipe, x, w, g):
     """Returns the three matmuls of a layer in float32, before any rounding to bf16."""
-    config = dataclasses.replace(Float8LinearConfig.from_recipe_name(recipe), emulate=True)
-    layer = torch.nn.Linear(*w.shape, bias=False)
-    layer.weight.data = torch.tensor(w.T.copy())
-    model = convert_to_float8_training(torch.nn.Sequential(layer), config=config)
+    model = torch.nn.Sequential(torch.nn.Linear(*w.shape, bias=False))
+    model[0].weight.data = torch.tensor(w.T.copy())
+    if recipe == "int8":
+        quantize_(model, Int8MixedPrecisionTrainingConfig(module_swap=True))
+    else:
+        config = dataclasses.replace(Float8LinearConfig.from_recipe_name(recipe), emulate=True)
+        model = convert_to_float8_training(model, config=config)
     x = torch.tensor(x, requires_grad=True)
     out = model(x)
     out.backward(torch.tensor(g))
@@ -30,7 +35,9 @@ def roundings_apart(actual, expected):
     return np.max(np.abs(np.asarray(actual, np.float32) - expected) / allowed)
 
 
-@pytest.mark.parametrize(("ours", "theirs"), [("fp8", "tensorwise"), ("fp8_rowwise", "rowwise")])
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [("fp8", "tensorwise"), ("fp8_rowwise", "rowwise"), ("int8", "int8")]
+)
 @pytest.mark.parametrize("rows", [(256,), (3, 48)])
 @pytest.mark.parametrize("spread", [0, 2])
 def test_output_and_both_gradients_match(ours, theirs, rows, spread):

@@ -65,7 +65,7 @@ def test_the_repr_is_code():
     [
         ("bf61", {}, "'bf61' is not a compute format. Did you mean 'bf16'"),
         ("", {}, "Use one of f32, bf16"),
-        ("int8", {}, "'int8' is not a compute format. Use one of"),
+        ("int16", {}, "'int16' is not a compute format. Use one of"),
         (jnp.int32, {}, "'int32' is not a compute format. Use one of f32"),
         (jnp.float64, {}, "'float64' is not a compute format"),
         (jnp.float8_e4m3fn, {}, "Did you mean 'fp8'"),

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from autoprec._formats.matmul import Format, Matmul
+from autoprec._formats.operands import Layout
 from autoprec._formats.quantized import Quantized
 from autoprec._formats.scaling import quantize
 from autoprec._policy.dtypes import BF16
@@ -51,5 +52,4 @@ def flushed(gradient: np.ndarray, cast: Scaled) -> np.ndarray:
 def _becomes_zero(x: jax.Array, cast: Scaled) -> jax.Array:
     # Rows and blocks run along the last axis, as in a dense layer's input gradient.
     axes = range(x.ndim)
-    values, _ = quantize(x.astype(BF16), cast, summed=axes[-1:], rows=axes[:-1], pooled=axes)
-    return values == 0
+    return quantize(x.astype(BF16), cast, Layout(axes[-1:], axes[:-1], axes)).values == 0

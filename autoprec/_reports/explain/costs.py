@@ -15,7 +15,8 @@ def unwrapped(eqn: JaxprEqn) -> JaxprEqn:
     """Returns the one dot or convolution that a multi-pass or FP8 matmul stands for, or `eqn`."""
     if eqn.primitive is not matmul_p:
         return eqn
-    return next(filter(is_matmul, _jax.walk(eqn.params["jaxpr"], programs)))
+    # Any before the last prepare its operands.
+    return list(filter(is_matmul, _jax.walk(eqn.params["jaxpr"], programs)))[-1]
 
 
 def flops(eqn: JaxprEqn) -> int:
