@@ -1,4 +1,4 @@
-"""Reads a text file as people save them, and serves it as batches of character tokens."""
+"""Reads a text file as people save them, and serves it as batches of tokens."""
 
 import codecs
 import pathlib
@@ -6,16 +6,11 @@ import sys
 import unicodedata
 from pydoc_data import topics
 
+import charset_normalizer
 import numpy as np
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+# With more to choose from, detection takes Western text for other alphabets.
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 class TextError(Exception):
@@ -30,7 +25,11 @@ def read_text(path: str | None, encoding: str | None = None) -> str:
         data = pathlib.Path(path).expanduser().read_bytes()
     except OSError as error:
         raise TextError(f"Cannot read {path!r}: {error.strerror}. Pass a text file.") from None
-    encoding = encoding or _guess_encoding(path, data)
+    if not encoding:
+        found = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS).best()
+        encoding = found.encoding if found else "utf-8"  # The error below then names the byte.
+        if codecs.lookup(encoding).name != "utf-8":
+            print(f"Reading {path!r} as {encoding}. Pass --encoding if it is not.", file=sys.stderr)
     try:
         text = data.decode(encoding)
     except LookupError:
@@ -48,38 +47,23 @@ def read_text(path: str | None, encoding: str | None = None) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def _guess_encoding(path: str, data: bytes) -> str:
-    for mark, encoding in BYTE_ORDER_MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows as zeros on one side of each space, digit and Latin letter.
-    even, odd = data[::2].count(0), data[1::2].count(0)
-    if max(even, odd) > max(10 * min(even, odd), len(data) / 100):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    # Western text from older Windows programs: not UTF-8, and mostly ASCII.
-    decoded = data.decode("utf-8", "replace")
-    broken = decoded.count("\ufffd") - data.count("\ufffd".encode())
-    if 0 < broken < len(data) / 5 and decoded.replace("\ufffd", "").isascii() and not even + odd:
-        print(f"{path!r} is not UTF-8: reading it as cp1252 (see --encoding).", file=sys.stderr)
-        return "cp1252"
-    return "utf-8"
+class Tokens:
+    """A text's tokens, with the last tenth held out, or at most `limit`.
 
+    A row is `context + 1` tokens.
+    """
 
-class Corpus:
-    """A text as tokens, with the last tenth held out. A row is `context + 1` tokens."""
+    unit = "tokens"
 
-    def __init__(self, text: str, context: int) -> None:
+    def __init__(self, tokens: np.ndarray, context: int, limit: int = sys.maxsize) -> None:
         needed = 10 * (context + 1)
-        if len(text) < needed:
+        if len(tokens) < needed:
             raise TextError(
-                f"The text is too short: it has {len(text)} characters, and a context of {context} "
-                f"needs {needed}. Pass a longer file, or a smaller --context."
+                f"The text is too short: it has {len(tokens)} {self.unit}, and a context of "
+                f"{context} needs {needed}. Pass a longer file, or a smaller --context."
             )
-        codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
-        self.alphabet = np.unique(codes)
-        tokens = np.searchsorted(self.alphabet, codes).astype(np.int32)
-        self.train, self.held_out = np.split(tokens, [len(tokens) * 9 // 10])
-        self.context = context
+        split = max(len(tokens) * 9 // 10, len(tokens) - limit)
+        self.train, self.held_out, self.context = tokens[:split], tokens[split:], context
 
     def batch(self, rows: int, seed: int, step: int) -> np.ndarray:
         """Returns random rows of training text. A resumed run gets the same ones for a step."""
@@ -95,6 +79,17 @@ class Corpus:
         padded[: len(self.held_out)] = self.held_out
         starts = np.arange(batches * rows).reshape(batches, rows, 1) * self.context
         return padded[starts + np.arange(self.context + 1)]
+
+
+class Corpus(Tokens):
+    """A text in which each character is a token."""
+
+    unit = "characters"
+
+    def __init__(self, text: str, context: int) -> None:
+        codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
+        self.alphabet = np.unique(codes)
+        super().__init__(np.searchsorted(self.alphabet, codes).astype(np.int32), context)
 
     def decode(self, tokens: list[int]) -> str:
         return "".join(map(chr, self.alphabet[tokens]))

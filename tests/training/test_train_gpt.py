@@ -65,6 +65,44 @@ def test_a_checkpoint_of_another_run_is_refused(corpus, tmp_path):
             folder.restore({"w": np.ones(size)})
 
 
+def flip_a_bit(step):
+    largest = max((step / "state").rglob("d/*"), key=lambda path: path.stat().st_size)
+    data = bytearray(largest.read_bytes())
+    data[len(data) // 2] ^= 1
+    largest.write_bytes(data)
+
+
+def cut_every_file(step):
+    for path in filter(pathlib.Path.is_file, step.rglob("*")):
+        path.write_bytes(path.read_bytes()[:9])
+
+
+def lose_the_state_and_its_checksums(step):
+    (step / "checksums.txt").unlink()
+    shutil.rmtree(step / "state")
+
+
+@pytest.mark.parametrize("damage", [flip_a_bit, cut_every_file, lose_the_state_and_its_checksums])
+def test_a_damaged_checkpoint_names_the_intact_one(corpus, tmp_path, caplog, damage):
+    checkpoints = importlib.import_module("checkpoints")
+    state = {"w": np.random.default_rng(0).normal(size=4096)}
+    with checkpoints.Checkpoints(tmp_path, {}) as folder:
+        folder.save(9, state)
+        folder.save(10, state)
+    (tmp_path / "9" / "checksums.txt").unlink()  # Version 0.1 wrote none.
+    caplog.clear()
+    for step, advice in (("10", "The newest intact one is step 9"), ("9", "No intact one")):
+        (damage if step == "10" else cut_every_file)(tmp_path / step)
+        files = sorted(tmp_path.rglob("*"))
+        with (
+            checkpoints.Checkpoints(tmp_path, {}) as folder,
+            pytest.raises(checkpoints.CheckpointError, match=f"^Step 10 .* damaged.*{advice}.*$"),
+        ):
+            folder.restore(state)
+        assert sorted(tmp_path.rglob("*")) == files
+    assert not caplog.records
+
+
 def test_a_missing_file_gets_a_one_line_error(tmp_path):
     command = [sys.executable, EXAMPLES / "train_gpt.py", f"--text={tmp_path / 'absent.txt'}"]
     result = subprocess.run(command, capture_output=True, text=True, env=environment())
