@@ -35,6 +35,7 @@ py_library(
     )
     for example in [
         "equinox_mlp",
+        "finetune_llama",
         "flax_nnx",
         "gpt2_perplexity",
         "precision_tutorial",

@@ -1,18 +1,13 @@
 """GPT-2 in Haiku, with no casts, and a loader for its published weights."""
 
 import dataclasses
-import json
-import pathlib
 from collections.abc import Callable
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.flax
-import tokenizers
-
-FILES = ("config.json", "model.safetensors", "tokenizer.json")
+import pretrained
 
 # The published checkpoints' names for each kind of parameter, where Haiku's differ.
 _PARAMETERS = {
@@ -85,32 +80,17 @@ def load(model: str) -> tuple[Config, hk.Params, Callable[[str], list[int]]]:
     Raises:
         ValueError: If it cannot be had, or is not a GPT-2.
     """
-    folder = pathlib.Path(model) if pathlib.Path(model).is_dir() else _download(model)
-    if missing := [name for name in FILES if not (folder / name).is_file()]:
-        raise ValueError(f"{model} has no {missing[0]}. A checkpoint needs {', '.join(FILES)}.")
-    fields = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    fields, weights, tokenizer = pretrained.read(model)
     kind = fields.get("model_type"), fields.get("activation_function")
     if kind != ("gpt2", "gelu_new"):
         raise ValueError(f"{model} is a {kind[0]} with {kind[1]}. Use a gpt2 with gelu_new.")
     config = Config(**{field.name: fields[field.name] for field in dataclasses.fields(Config)})
 
     params: dict[str, dict[str, jax.Array]] = {}
-    for key, value in safetensors.flax.load_file(folder / "model.safetensors").items():
+    for key, value in weights.items():
         *path, name = key.removeprefix("transformer.").replace("h.", "h_").split(".")
         # What remains is causal masks, and a copy of the tied embeddings.
         if path[-1] in _PARAMETERS:
             module = params.setdefault("/".join(path), {})
-            module[_PARAMETERS[path[-1]][name]] = value.astype(np.float32)
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    encoder = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From 1.0.
-    return config, params, lambda text: list(encoder.encode(text).ids)
-
-
-def _download(model: str) -> pathlib.Path:
-    import huggingface_hub
-
-    try:
-        return pathlib.Path(huggingface_hub.snapshot_download(model, allow_patterns=list(FILES)))
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise ValueError(f"{model} is not a folder, and downloading it failed: {cause}") from error
+            module[_PARAMETERS[path[-1]][name]] = jnp.asarray(value, np.float32)
+    return config, params, lambda text: list(tokenizer.encode(text).ids)
