@@ -97,6 +97,7 @@ def _carry_ours(new: OptimizerState, old: Any, name: str) -> OptimizerState:
     if parts.keys() != set(OptimizerState._fields):
         inner = _carry(new.inner, old, name)
         found = optax.tree.get_all_with_path(inner, "count", lambda _, x: np.shape(x) == ())
+        found += optax.tree.get_all_with_path(old, "gradient_step")  # That of MultiSteps.
         count = max((int(x) for _, x in found), default=0)
         applied = _carry_array(new.progress.applied, np.int32(count), name)
         return new._replace(inner=inner, progress=new.progress._replace(applied=applied))

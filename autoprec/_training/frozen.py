@@ -80,7 +80,8 @@ def read_by(step: Callable[[Any], Any], grads: Any) -> Any:
 
 def _flags(mask: Any, params: Any) -> Any:
     """Returns a bool for each leaf of `params`."""
-    if callable(mask) and jax.tree_util.all_leaves([mask]):  # An Equinox model is callable too.
+    # An Equinox model is callable too, and so is a class such as nnx.LoRAParam.
+    if callable(mask) and jax.tree_util.all_leaves([mask]) and not isinstance(mask, type):
         mask = mask(params)
     for path, flag in jax.tree.leaves_with_path(mask):
         if is_tracer(flag) or np.shape(flag) != () or np.asarray(flag).dtype != bool:

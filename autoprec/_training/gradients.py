@@ -75,7 +75,7 @@ def value_and_grad(
                 return loss * scale, (loss, aux)
 
         if with_nnx:
-            grads, (loss, aux) = nnx_modules.grad(scaled_loss, argnums)(*args)
+            grads, (loss, aux) = nnx_modules.grad(scaled_loss, argnums, args)
         else:
             grads, (loss, aux) = jax.grad(scaled_loss, argnums, has_aux=True)(*args)
         with as_written():

@@ -26,9 +26,16 @@ def unboxed(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.get_value() if is_variable(x) else x, tree, is_leaf=is_variable)
 
 
-def grad(fun: Callable[..., Any], argnums: Any) -> Callable[..., Any]:
-    """Returns `nnx.grad` of a function with an auxiliary output. It keeps changes to modules."""
-    return _nnx().grad(fun, argnums=argnums, has_aux=True)
+def grad(fun: Callable[..., Any], argnums: Any, args: Sequence[Any]) -> Any:
+    """Calls `nnx.grad` of a function with an auxiliary output. It keeps changes to modules."""
+    nnx = _nnx()
+
+    def from_the_start(spec: Any) -> Any:  # NNX would ignore the filter at a negative position.
+        negative = is_diff_state(spec) and spec.argnum < 0
+        return nnx.DiffState(spec.argnum + len(args), spec.filter) if negative else spec
+
+    argnums = jax.tree.map(from_the_start, argnums, is_leaf=is_diff_state)
+    return nnx.grad(fun, argnums=argnums, has_aux=True)(*args)
 
 
 def differentiated(arg: Any, argnum: Any) -> Any:

@@ -23,7 +23,7 @@ def watching() -> Iterator[Callable[[Any], Any]]:
     watcher = _Watcher(_jax.current_trace())
     try:
         with set_current_trace(watcher):
-            yield lambda x: next((wide for narrow, wide in watcher.roundings if narrow is x), x)
+            yield watcher.before_rounding
     finally:
         watcher.roundings.clear()  # JAX's caches can keep a trace alive.
 
@@ -35,6 +35,9 @@ class _Watcher(_jax.Interceptor):
         super().__init__(parent)
         self.roundings: list[tuple[Any, Any]] = []
 
+    def before_rounding(self, x: Any) -> Any:
+        return next((wide for rounded, wide in self.roundings if rounded is x), x)
+
     def intercept(self, primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
         with set_current_trace(self.parent_trace):
             if primitive.name == _jax.JIT:
@@ -42,8 +45,10 @@ class _Watcher(_jax.Interceptor):
                 self.roundings += [(results[i], wide) for i, wide in sources.items()]
                 return results
             result = primitive.bind(*args, **params)
-        if primitive is lax.convert_element_type_p and _rounds(jax.typeof(args[0]), result):
-            self.roundings.append((result, args[0]))
+        if primitive is lax.convert_element_type_p and jax.typeof(result).shape == ():
+            wide = self.before_rounding(args[0])  # Casting it back up does not undo a rounding.
+            if _rounds(jax.typeof(wide), result) or (wide is not args[0] and result.dtype == F32):
+                self.roundings.append((result, wide))
         return result
 
 

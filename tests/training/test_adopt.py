@@ -99,6 +99,11 @@ def test_freezing_drops_moments_and_unfreezing_starts_them(old):
     assert (frozen.inner[0].mu["w"], frozen.inner[0].count) == (None, 3)
 
 
+def test_the_step_count_of_an_optimizer_that_keeps_none():
+    _, state = run(optax.MultiSteps(optax.sgd(0.1), 2), 0.0, [1.0] * 4)
+    assert autoprec.stats(autoprec.adopt(ours(optax.sgd(0.1)), state, 0.0)).applied == 2
+
+
 def test_a_dynamic_scale_and_the_skips_carry_over():
     _, state = run(ours(policy="fp16"), 0.0, [np.inf, 1.0])
     assert autoprec.stats(autoprec.adopt(ours(policy="fp16"), state, 0.0))[:3] == (2**14, 1, 1)

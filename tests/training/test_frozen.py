@@ -136,6 +136,7 @@ def test_trainable_in_an_nnx_optimizer():
     [
         ({"w": True}, "does not fit the parameters"),
         ({"w": "frozen", "b": True}, r"trainable\['w'\] is a str"),
+        (nnx.LoRAParam, r"trainable is a \w+, where True or False"),
         ({"w": np.ones((8, 4), bool), "b": True}, "is a ndarray, where True or False"),
     ],
 )
@@ -177,3 +178,12 @@ def test_diff_state_gives_nnxs_gradients_and_keeps_the_modules_state(with_gain, 
     assert_close((loss, grads), (expected, expected_grads))
     assert_close(*(nnx.state(model, (nnx.BatchStat, nnx.RngCount)) for model in (ours, theirs)))
     assert ours.dropout.rngs.count[...] == parts
+
+
+def test_diff_state_at_a_negative_position():
+    grad_fn = autoprec.value_and_grad(
+        lambda x, layer: layer(x).sum(), nnx.DiffState(-1, nnx.LoRAParam)
+    )
+    state = autoprec.optimizer(ADAM, "bf16").init(0.0)
+    _, grads = jax.eval_shape(lambda x: grad_fn(x, Adapted().layer, opt_state=state), jnp.ones(4))
+    assert list(grads) == ["lora"]

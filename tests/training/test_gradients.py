@@ -142,12 +142,22 @@ def in_a_block(loss_fn):
     ("inside", "outside"),
     [
         (autoprec.autocast("bf16"), lambda f: f),
+        (lambda f: lambda w: in_a_block(f)(w).astype(jnp.float32), lambda f: f),
+        (lambda f: jax.checkpoint(autoprec.autocast("compute=bf16,output=f32")(f)), lambda f: f),
         (in_a_block, strict_jit),
         (lambda f: jax.jit(autoprec.autocast("bf16")(f)), lambda f: f),
         (lambda f: autoprec.autocast("bf16")(jax.jit(f)), strict_jit),
         (lambda f: f, lambda f: strict_jit(autoprec.autocast("bf16")(f))),
     ],
-    ids=["eager", "block", "jit_of_autocast", "autocast_of_jit", "autocast_outside"],
+    ids=[
+        "eager",
+        "cast_back",
+        "output_dtype",
+        "block",
+        "jit_of_autocast",
+        "autocast_of_jit",
+        "autocast_outside",
+    ],
 )
 def test_the_loss_of_a_bf16_checkpoint_is_not_rounded(inside, outside):
     w = jnp.array([1, 2, 2**-4], jnp.bfloat16)
