@@ -6,15 +6,17 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
+import jax
 import numpy as np
 
 from autoprec import _jax
 from autoprec._blocks.trace import AutocastTrace, entered
-from autoprec._cast import misses
+from autoprec._cast import marks, misses
 from autoprec._cast.region import CURRENT, Region, Report, Site
 from autoprec._cast.trees import cast_tree
 from autoprec._policy.policy import Compute, Policy, PolicyLike, get_policy
@@ -91,6 +93,7 @@ class autocast:
         def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
             with _block(self._policy, decorated=True) as policy:
                 result = fn(*args, **kwargs)
+                result = _with_latest_copies(result)
                 return result if policy is None else cast_tree(result, policy.output_dtype)
 
         return wrapped
@@ -148,7 +151,7 @@ def reporting(
     override: Callable[[Policy, int], Policy] | None = None,
     matmul: Callable[..., Any] | None = None,
 ) -> Iterator[None]:
-    """Traces for a report: recomputed ops keep their own scopes and source lines.
+    """Traces for a report: the same program, with a source line for each rewritten op.
 
     Args:
         override: Maps each enabled block's policy, and the number of such blocks around it, to
@@ -175,8 +178,19 @@ def _block(policy: Policy | None, *, decorated: bool) -> Iterator[Policy | None]
     if policy is not None and report is not None and report.override is not None:
         policy = report.override(policy, report.depth)
         report = dataclasses.replace(report, depth=report.depth + 1)
-    eager = not _jax.is_staging(_jax.current_trace())
-    region = Region(policy, policy, eager=eager, report=report)
+    outer, trace = site.region, _jax.current_trace()
+    # A function that is wrapped with the policy around it, as a transformed model may be, is no
+    # exception to it.
+    again = decorated and policy == outer.policy
+    region = Region(
+        policy,
+        policy,
+        eager=not _jax.is_staging(trace),
+        custom_rules=outer.custom_rules and _jax.takes_custom_rules(trace),
+        depth=outer.depth + (outer.policy is not None),
+        explicit=outer.has_own_format if again else outer.policy is not None,
+        report=report,
+    )
     with contextlib.ExitStack() as stack:
         stack.enter_context(entered(dataclasses.replace(site, region=region)))
         if policy is not None:
@@ -184,6 +198,17 @@ def _block(policy: Policy | None, *, decorated: bool) -> Iterator[Policy | None]
             for hook in _hooks:
                 stack.enter_context(hook(policy, decorated))
         yield policy
+
+
+def _with_latest_copies(result: T) -> T:
+    """Returns a function's result with what rewrites replaced, so that the old copies are dead."""
+    trace = _jax.current_trace()
+    if not isinstance(trace, AutocastTrace) or not trace.driver.tape.redone:
+        return result
+    leaves, tree = jax.tree.flatten(result)
+    with trace.below(), jax.named_scope(marks.RESTORE):
+        latest = list(map(trace.latest, leaves))
+    return result if all(map(operator.is_, leaves, latest)) else jax.tree.unflatten(tree, latest)
 
 
 def _check_decoratable(fn: Any) -> None:

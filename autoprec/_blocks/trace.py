@@ -1,4 +1,4 @@
-"""The JAX trace that hands every primitive to the interpreter.
+"""The JAX trace that hands every primitive to the caster.
 
 It has no tracers and stages nothing, so Python control flow, side effects and eager calls work
 as they do without it.
@@ -15,21 +15,23 @@ from jax.extend.core import Primitive, set_current_trace
 
 from autoprec import _jax
 from autoprec._cast import marks, misses
-from autoprec._cast.interpreter import Interpreter
+from autoprec._cast.op import Op
 from autoprec._cast.region import CURRENT, Site
-from autoprec._cast.values import NARROW, Table, Value, dtype_of, is_tracer
+from autoprec._cast.values import NARROW, Table, Value, dtype_of
 from autoprec._policy.dtypes import F32
+from autoprec._rewrites.driver import Driver
 
 
 class AutocastTrace(_jax.Interceptor):
-    """Intercepts the ops of one region. Regions nested directly in it share its table."""
+    """Intercepts the ops of one region. Regions nested directly in it share its table and tape."""
 
     def __init__(self, site: Site) -> None:
         outer = _jax.current_trace()
         nested = isinstance(outer, AutocastTrace)
         super().__init__(outer.parent_trace if nested else outer)
         self.table: Table = outer.table if nested else Table()
-        self.interpreter = Interpreter(_reenter, staging=_jax.is_staging(self.parent_trace))
+        staging = _jax.is_staging(self.parent_trace)
+        self.driver: Driver = outer.driver if nested else Driver(_reenter, staging=staging)
         self.region = site.region
         self._site = site
         self._depth = len(_jax.name_stack())
@@ -41,19 +43,21 @@ class AutocastTrace(_jax.Interceptor):
     def intercept(self, primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
         misses.saw_op()
         site = self.site()
-        if site.handled or site.region.policy is None:
-            with self.below(), jax.named_scope(site.handled or marks.DISABLED):
-                return primitive.bind(*args, **params)
         staged = None
-        if primitive.name == _jax.CUSTOM_JVP and self.interpreter.staging:
-            # A chain may run the call again later, which takes a jaxpr rather than a closure.
-            staged = _jax.stage_custom_jvp(primitive, args, params)
+        as_written = site.handled or site.region.policy is None
+        if primitive.name == _jax.CUSTOM_JVP and self.driver.staging and not as_written:
+            # The tape takes a jaxpr rather than a closure.
+            staged = _jax.stage_custom_jvp(list(map(jax.typeof, args)), params)
         with self.below():
             operands = [self.table.find(arg) for arg in args]
+            if as_written:
+                self.driver.hand_over(operands)
+                with jax.named_scope(site.handled or marks.DISABLED):
+                    return primitive.bind(*map(self.latest, args), **params)
             if staged is None:
-                results = self.interpreter.apply(primitive, params, operands, site)
+                results = self.driver.apply(Op(primitive, params, operands, site))
             else:
-                results = self.interpreter.run_jaxpr(staged, operands, site)
+                results = self.driver.run_jaxpr(staged, operands, site)
                 _jax.forget_jvp_result(params)
             with jax.named_scope(marks.RESTORE):
                 arrays = [self.publish(value, site) for value in results]
@@ -64,13 +68,18 @@ class AutocastTrace(_jax.Interceptor):
         array = value.visible()
         if not isinstance(array, jax.Array):
             return _jax.as_array(array)
-        tracked = value.activation and self.interpreter.tracks(site)
-        if tracked and array is value.data and not is_tracer(array):
-            array = _jax.copy(array)  # Or the table would keep its own key alive.
         wider = value.dtype in NARROW and value.stored_dtype == F32
-        if wider or tracked or (self.interpreter.staging and is_tracer(array)):
-            self.table.add(array, value)
+        narrows = value.past.activation and site.policy.activation_dtype in NARROW
+        if self.driver.staging and _jax.is_tracer(array):
+            self.table.add(array, value, keep=True)
+        elif wider or narrows or value.past.exact or value.past.spectrum:
+            self.table.add(array, value, keep=wider or (narrows and array is not value.data))
         return array
+
+    def latest(self, leaf: Any) -> Any:
+        """Returns the copy of an array that replaced it, if one has. Call it `below`."""
+        value = self.table.find(leaf) if _jax.is_tracer(leaf) else None
+        return value.visible() if value in self.driver.tape.redone else leaf
 
     @contextlib.contextmanager
     def below(self) -> Iterator[None]:
@@ -92,6 +101,7 @@ def entered(site: Site) -> Iterator[AutocastTrace]:
     finally:
         if outermost:  # JAX's caches can keep a trace alive, but must not keep its tracers.
             trace.table.clear()
+            trace.driver.forget()
 
 
 def _reenter(

@@ -1,40 +1,28 @@
 """The one decision: from a policy, a primitive and its operands' types to how it runs."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
-from jax import lax
-from jax.extend.core import Primitive
 
-from autoprec._cast import misses
+from autoprec._cast import by_use, misses
 from autoprec._cast.marks import Mark
-from autoprec._cast.region import Site
-from autoprec._cast.values import CASTABLE, NARROW, Value, is_tracer, size_of
+from autoprec._cast.misses import ORDINARY_PRECISIONS
+from autoprec._cast.op import Op
+from autoprec._cast.values import CASTABLE, NARROW, Past, Value, size_of
 from autoprec._formats.matmul import Format, Matmul
 from autoprec._formats.registry import format_for
-from autoprec._policy import safety
+from autoprec._jax import is_tracer
+from autoprec._policy import safety, uses
 from autoprec._policy.dtypes import F32, NAMES
 
-# Ways to ask for no more than one 16-bit pass. `jax.nn.dot_product_attention` uses the presets.
-_ORDINARY_PRECISIONS = (
-    None,
-    lax.Precision.DEFAULT,
-    lax.DotAlgorithmPreset.DEFAULT,
-    lax.DotAlgorithmPreset.BF16_BF16_F32,
-    lax.DotAlgorithmPreset.F16_F16_F32,
-)
 
-
-def matmul_format(
-    primitive: Primitive,
-    params: dict[str, Any],
-    operands: Sequence[Value],
-    entry: safety.Entry,
-    site: Site,
-) -> tuple[Matmul, Format | None, Mark]:
+def matmul_format(op: Op) -> tuple[Matmul, Format | None, Mark]:
     """Returns a matmul's description, its format (None to run it as written) and its mark."""
-    lhs, rhs, *extra = operands
+    primitive, params, (lhs, rhs, *extra), site, _ = op
+    entry = op.entry
     asked = params.get("preferred_element_type")
     matmul = Matmul(
         primitive,
@@ -42,10 +30,13 @@ def matmul_format(
         (lhs.aval.shape, rhs.aval.shape),
         extra=tuple(value.data for value in extra),
         wide_result=asked is not None and asked == F32 and {lhs.dtype, rhs.dtype} <= NARROW,
-        activations=(lhs.activation, rhs.activation),
+        activations=(lhs.past.activation, rhs.past.activation),
         path=site.path,
         differentiated=site.differentiated,
         custom_rule=site.custom_rule,
+        weights=_weights(op),
+        reduce_dtype=site.policy.reduce_dtype,
+        takes_custom_rules=site.region.custom_rules,
     )
     rule, reason = _matmul_rule(matmul, (lhs.dtype, rhs.dtype), entry)
     if rule == safety.KEEP:
@@ -55,12 +46,36 @@ def matmul_format(
         safety.ACTIVATION: NAMES[site.policy.activation_dtype],
         safety.FULL: NAMES[F32],
     }[rule]
+    by_default = rule == safety.COMPUTE and entry is safety.lookup(primitive.name)
+    reads_use = by_default and site.policy.by_use and compute not in ("f32", "bf16x6")
+    found = list(by_use.found(op, matmul)) if reads_use and not site.region.has_own_format else []
+    # The strongest rule sets the format, and any other can still widen the result.
+    use = min(found, key=lambda use: uses.STRENGTHS.index(use.gets), default=None)
+    if any(use.gets == uses.RESULT for use in found):
+        matmul = dataclasses.replace(matmul, wide_result=True)
+    if use and use.gets != uses.RESULT:
+        rule, compute = (safety.FULL, "f32") if use.gets == uses.THROUGHOUT else (rule, "bf16")
     chosen, why = format_for(compute).choose(matmul)
     misses.saw_matmul(compute, why)
-    if not why and rule == safety.COMPUTE and entry is safety.lookup(primitive.name):
+    if use and not why:
+        why = str(use)
+    elif by_default and not why:
         origin = site.region.origin
         why = f"the rule for {origin}" if origin else "the policy's compute format"
-    return matmul, chosen, site.mark(rule, why or reason, chosen.name)
+    return matmul, chosen, site.mark(rule, why or reason, chosen.name, use.name if use else "")
+
+
+def _weights(op: Op) -> tuple[bool, bool]:
+    """Returns for each operand whether the compiler may add up its gradient across devices."""
+    lhs, rhs = op.operands[:2]
+    mesh = jax.sharding.get_abstract_mesh()
+    one_device = op.site.region.eager and all(v.aval.sharding.mesh.size <= 1 for v in (lhs, rhs))
+    if op.site.differentiated or one_device or (mesh.axis_names and mesh.are_all_axes_manual):
+        return False, False
+    if lhs.past.activation or rhs.past.activation:
+        return not lhs.past.activation, not rhs.past.activation
+    ranks = lhs.aval.ndim, rhs.aval.ndim  # Beside a matrix, what has more axes is a batch.
+    return not (ranks[0] > ranks[1] == 2), not (ranks[1] > ranks[0] == 2)
 
 
 def _matmul_rule(matmul: Matmul, dtypes: Sequence[Any], entry: safety.Entry) -> tuple[str, str]:
@@ -70,8 +85,10 @@ def _matmul_rule(matmul: Matmul, dtypes: Sequence[Any], entry: safety.Entry) -> 
             return safety.KEEP, f"autocast leaves {dtype} alone"
     precision = matmul.params.get("precision")
     sides = precision if type(precision) is tuple else (precision,)
-    if any(side not in _ORDINARY_PRECISIONS for side in sides):
+    if any(side not in ORDINARY_PRECISIONS for side in sides):
         return safety.KEEP, "precision= or jax.default_matmul_precision asks for more"
+    if matmul.params.get("reduction_order") is not None and entry.rule != safety.KEEP:
+        return safety.FULL, "reduction_order= makes it a running total in its result's dtype"
     if matmul.is_dot and entry.rule == safety.COMPUTE:
         m, k, n = (size if isinstance(size, int) else np.inf for size in matmul.dot_sizes())
         if k <= 1:
@@ -81,13 +98,13 @@ def _matmul_rule(matmul: Matmul, dtypes: Sequence[Any], entry: safety.Entry) -> 
     return entry.rule, entry.why
 
 
-def op_dtype(
-    params: dict[str, Any], operands: Sequence[Value], entry: safety.Entry, site: Site
-) -> np.dtype | None:
+def op_dtype(op: Op) -> np.dtype | None:
     """Returns the dtype in which any other op reads its floats; None to run it as written.
 
-    Safe ops are float32 here. `recompute` narrows them once their consumer is known.
+    Safe ops are float32 here. A rewrite narrows them once their consumer is known.
     """
+    _, params, operands, site, _ = op
+    entry = op.entry
     floats = [value for value in operands if value.dtype in CASTABLE]
     if entry.rule == safety.KEEP or not floats or params.get("out_dtype") is not None:
         return None
@@ -110,21 +127,30 @@ def honours_cast(value: Value, dtype: np.dtype) -> bool:
     """
     if dtype not in NARROW or dtype == value.dtype or value.aval.weak_type:
         return False
-    return not (value.reduced and value.widened_from is not None and value.widened_from == dtype)
+    past = value.past
+    return not (past.reduced and past.widened_from is not None and past.widened_from == dtype)
 
 
-def inherit(results: Sequence[Value], operands: Sequence[Value], kind: str) -> None:
-    """Passes on what `honours_cast` and `activation_dtype` need to know of a value's past."""
-    activation = any(value.activation for value in operands)
-    widened = [value for value in operands if value.widened_from is not None]
-    for result in results:
-        result.activation = activation
-        if result.dtype != F32:
-            continue
-        if kind == safety.CAST and operands[0].dtype in NARROW:
-            result.widened_from = operands[0].dtype
-        elif widened:
-            result.widened_from = widened[0].widened_from
-            result.reduced = kind == safety.REDUCTION or all(
-                value.reduced and size_of(value.aval) >= size_of(result.aval) for value in widened
-            )
+def past_of(aval: Any, op: Op) -> Past:
+    """Returns the past of a result of type `aval`, for an op other than a matmul in a format."""
+    operands, kind = op.operands, op.entry.kind
+    activation = any(value.past.activation for value in operands)
+    spectrum = op.site.policy.compute == "fp16" and _is_spectrum(op)
+    if getattr(aval, "dtype", None) != F32:
+        return Past(activation, spectrum=spectrum)
+    if kind == safety.CAST and operands[0].dtype in NARROW:
+        return Past(activation, operands[0].dtype, exact=True, spectrum=spectrum)
+    widened = [value for value in operands if value.past.widened_from is not None]
+    if not widened:
+        return Past(activation, spectrum=spectrum)
+    reduced = kind == safety.REDUCTION or all(
+        value.past.reduced and size_of(value.aval) >= size_of(aval) for value in widened
+    )
+    exact = kind == safety.MOVE and all(v.past.exact for v in operands if v.dtype in CASTABLE)
+    return Past(activation, widened[0].past.widened_from, reduced, exact, spectrum)
+
+
+def _is_spectrum(op: Op) -> bool:
+    if "fft" in op.names:
+        return not op.names & safety.MATMULS
+    return any(value.past.spectrum for value in op.operands) and not op.names & {"log", "log1p"}

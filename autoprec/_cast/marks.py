@@ -8,6 +8,7 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
+from autoprec import _jax
 from autoprec._policy.policy import Policy
 
 
@@ -19,6 +20,7 @@ class Mark(str):
         ran_in: The format that a matmul ran in, such as `"bf16"` or `"fp8"`; else empty.
         reason: Why the op got this rule and format.
         origin: The module rule in force, as written in code; empty outside any.
+        use: The name of the rule by use that changed a matmul; else empty.
         policy: The policy in force; None for the engine's own bookkeeping.
     """
 
@@ -26,18 +28,70 @@ class Mark(str):
     ran_in: str
     reason: str
     origin: str
+    use: str
     policy: Policy | None
 
 
 @functools.lru_cache(maxsize=4096)
 def mark(
-    rule: str, reason: str, origin: str = "", policy: Policy | None = None, format: str = ""
+    rule: str,
+    reason: str,
+    origin: str = "",
+    policy: Policy | None = None,
+    format: str = "",
+    use: str = "",
 ) -> Mark:
     """Returns the mark for one decision."""
     result = Mark(f"autoprec[{format or rule}]")
     result.rule, result.ran_in, result.reason, result.origin = rule, format, reason, origin
-    result.policy = policy
+    result.policy, result.use = policy, use
     return result
+
+
+class Note(str):
+    """A scope's name that says what a rewrite or a rule did with the ops inside it.
+
+    Attributes:
+        kind: `"fired"`, `"declined"`, or `"hazard"` for a risk that nothing could be done about.
+        name: The rewrite or the rule.
+        reason: Why.
+    """
+
+    kind: str
+    name: str
+    reason: str
+
+
+@functools.lru_cache(maxsize=1024)
+def note(kind: str, name: str, reason: str) -> Note:
+    """Returns the note for one event."""
+    result = Note(f"autoprec[{name}]" if kind == "fired" else f"autoprec[{name}:{kind}]")
+    result.kind, result.name, result.reason = kind, name, reason
+    return result
+
+
+class Labels(Note):
+    """The scope around a replacement. Equal layers share its trace, so it holds their own labels.
+
+    Attributes:
+        here: The name stack that the replacement is bound under.
+        steps: The name stack and traceback of each op that it replaces.
+    """
+
+    here: Any
+    steps: list[Any]
+
+
+def labels(name: str, reason: str, steps: list[Any]) -> Labels:
+    """Returns the scope for a replacement that is bound now."""
+    result = Labels(f"autoprec[{name}]")
+    result.kind, result.name, result.reason = "fired", name, reason
+    result.here, result.steps = _jax.name_stack(), steps
+    return result
+
+
+class Label(str):
+    """The scope that says which of the `Labels` around an op is its own. It spells the index."""
 
 
 def last_mark(stack: Iterable[Any]) -> Mark | None:
@@ -52,3 +106,6 @@ def last_mark(stack: Iterable[Any]) -> Mark | None:
 DISABLED = mark("keep", "autocast is disabled here")
 RESTORE = mark("keep", "restores the declared type")
 RECOMPUTE = mark("keep", "recomputed in the backward pass")
+REPLACED = mark("keep", "part of a rewrite")
+# The reason in the mark of a jit that is bound whole. Each op in it has the safety list's rule.
+WHOLE = "it is float32 already"

@@ -8,10 +8,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+from jax import lax
 
 from autoprec import _jax
 from autoprec._cast.region import CURRENT, MATCHED
 from autoprec._policy.policy import Compute, Policy, pattern_name
+
+# Ways to ask for no more than one 16-bit pass. `jax.nn.dot_product_attention` uses the presets.
+_PRESETS = ("DEFAULT", "BF16_BF16_F32", "F16_F16_F32")
+ORDINARY_PRECISIONS = (None, lax.Precision.DEFAULT, *(lax.DotAlgorithmPreset[n] for n in _PRESETS))
 
 
 class AutocastWarning(UserWarning):
@@ -55,7 +60,7 @@ def warn(message: str) -> None:
 def watching(policy: Policy) -> Iterator[None]:
     """Checks one block, if it ends without an exception."""
     setting = jax.config.jax_default_matmul_precision
-    if setting not in (None, "default", "bfloat16") and policy.compute != "f32":
+    if setting not in (None, "default", "bfloat16", *_PRESETS) and policy.compute != "f32":
         warn(
             f"jax.default_matmul_precision is {setting!r}, which gives every matmul an explicit "
             "precision, so autocast leaves them all alone. Unset it, or set it only around the "

@@ -5,9 +5,6 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import jax
-from jax.extend.core import jaxprs_in_params
-
 from autoprec import _jax
 from autoprec._cast.values import CASTABLE, NARROW, dtype_of
 from autoprec._policy import safety
@@ -19,6 +16,7 @@ class Summary:
     """What a jaxpr holds, at any depth.
 
     Attributes:
+        names: The names of its primitives.
         floats: Whether it has any value that autocast could cast.
         plain: Whether it has no matmul, no 16-bit value and no custom derivative rule, so that
             the safety list changes nothing.
@@ -26,6 +24,7 @@ class Summary:
         cheap: Whether it is pure and could be part of a chain.
     """
 
+    names: frozenset[str]
     floats: bool
     plain: bool
     flat: bool
@@ -40,63 +39,57 @@ def summarise(jaxpr: Any) -> Summary:
     """Returns what `jaxpr` holds."""
     jaxpr, _ = _jax.split_closed(jaxpr)
     if jaxpr not in _summaries:
-        parts = [_summarise_eqn(eqn) for eqn in jaxpr.eqns]
+        parts = [summarise_eqn(eqn) for eqn in jaxpr.eqns]
         _summaries[jaxpr] = Summary(
+            names=frozenset().union(*(part.names for part in parts)),
             floats=any(part.floats for part in parts),
             plain=all(part.plain for part in parts),
             flat=all(part.flat for part in parts),
-            cheap=all(part.cheap for part in parts) and not jaxpr.effects,
+            cheap=all(part.cheap for part in parts) and not jaxpr.effects and not jaxpr.constvars,
         )
     return _summaries[jaxpr]
 
 
-def _summarise_eqn(eqn: Any) -> Summary:
+def summarise_eqn(eqn: Any) -> Summary:
+    """Returns what one equation is or holds."""
     name, kind = eqn.primitive.name, safety.lookup(eqn.primitive.name).kind
     dtypes = {dtype_of(var.aval) for var in (*eqn.invars, *eqn.outvars)}
     floats = bool(dtypes & CASTABLE)
     if kind != safety.CALL:
+        # Integer and boolean arithmetic is cheap, as opposed to random bits or a kernel.
+        indices = all(getattr(dtype, "kind", None) in ("i", "b") for dtype in dtypes)
         return Summary(
+            names=frozenset((name,)),
             floats=floats,
             plain=kind != safety.MATMUL and not dtypes & NARROW,
             flat=True,
-            cheap=kind in safety.CHEAP_KINDS or (not floats and _makes_indices(eqn)),
+            cheap=kind in safety.CHEAP_KINDS or name == "iota" or (indices and _is_pure(eqn)),
         )
-    inner = [summarise(jaxpr) for jaxpr in jaxprs_in_params(eqn.params)]
+    inner = list(map(summarise, _jax.bodies(eqn)))
     expression = name == _jax.CUSTOM_JVP or _jax.is_plain_jit(eqn.primitive, eqn.params)
     return Summary(
+        names=frozenset().union(*(part.names for part in inner)),
         floats=floats or any(part.floats for part in inner),
-        plain=name not in _jax.CUSTOM_RULES and all(part.plain for part in inner),
+        plain=name not in (*_jax.CUSTOM_RULES, _jax.HIJAX) and all(part.plain for part in inner),
         flat=expression and all(part.flat for part in inner),
         cheap=expression and all(part.cheap for part in inner),
     )
 
 
-def _makes_indices(eqn: Any) -> bool:
-    """Integer and boolean arithmetic, as opposed to random bits or a kernel."""
-    kinds = {getattr(dtype_of(var.aval), "kind", None) for var in (*eqn.invars, *eqn.outvars)}
-    return kinds <= {"i", "b"} and not any(jaxprs_in_params(eqn.params))
+def _is_pure(eqn: Any) -> bool:
+    return not eqn.effects and not _jax.bodies(eqn)
 
 
-def rewrite_params(
-    params: dict[str, Any], key: Hashable, run: Callable[[Any, Sequence[Any]], Sequence[Any]]
-) -> dict[str, Any]:
-    """Returns `params` with each jaxpr replaced by a trace of `run(jaxpr, args)`.
+def rewritten(jaxpr: Any, key: Hashable, run: Callable[[Any, Sequence[Any]], Sequence[Any]]) -> Any:
+    """Returns a trace of `run(jaxpr, args)`.
 
-    Types never change, so every other parameter stays valid. Rewrites are cached under `key`,
-    which also lets JAX reuse what it has compiled.
+    Types never change, so it drops into `jaxpr`'s place. It is cached under `key`, which also
+    lets JAX reuse what it has compiled.
     """
-
-    def rewrite(item: Any) -> Any:
-        if type(item) is tuple and item and all(map(_jax.is_jaxpr, item)):
-            return tuple(map(rewrite, item))
-        if not _jax.is_jaxpr(item):
-            return item
-        cache = _rewrites.setdefault(item, {})
-        if key not in cache:
-            cache[key] = _jax.retrace(item, lambda *args: run(item, args))
-        return cache[key]
-
-    return {name: rewrite(item) for name, item in params.items()}
+    cache = _rewrites.setdefault(jaxpr, {})
+    if key not in cache:
+        cache[key] = _jax.retrace(jaxpr, lambda *args: run(jaxpr, args))
+    return cache[key]
 
 
 def widen_combiner(params: dict[str, Any]) -> dict[str, Any]:
@@ -108,6 +101,6 @@ def widen_combiner(params: dict[str, Any]) -> dict[str, Any]:
     if "combiner" not in cache:
         avals = [var.aval.update(dtype=F32) for var in combiner.invars]
         cache["combiner"] = _jax.retrace(
-            combiner, lambda *args: jax.core.eval_jaxpr(combiner, (), *args), avals
+            combiner, lambda *args: _jax.evaluate(combiner, args), avals
         )
     return {**params, "update_jaxpr": cache["combiner"]}

@@ -9,9 +9,10 @@ from typing import Any
 import jax
 
 from autoprec import _jax
-from autoprec._cast.marks import Mark, mark
+from autoprec._cast.marks import Label, Mark, Note, mark
 from autoprec._policy.matching import matching_rules, nested_policy
 from autoprec._policy.policy import Compute, Pattern, Policy, pattern_name
+from autoprec._policy.uses import Use
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,10 @@ class Region:
         block: The innermost block's policy, before any module rule.
         origin: The module rule that chose `policy`, if one did.
         eager: Whether the outermost block was opened outside any jit or scan.
+        custom_rules: Whether the transformations around the block take a `custom_jvp`.
+        depth: How many enabled blocks are around the innermost one.
+        explicit: Whether the innermost block is an exception inside another.
+        use: The rule by use that a loop around the op, or a later op, calls for.
         report: See `Report`.
     """
 
@@ -39,7 +44,16 @@ class Region:
     block: Policy | None = None
     origin: str = ""
     eager: bool = False
+    custom_rules: bool = True
+    depth: int = 0
+    explicit: bool = False
+    use: Use | None = None
     report: Report | None = None
+
+    @property
+    def has_own_format(self) -> bool:
+        """Whether a module rule or an inner block set the format, which beats the rules by use."""
+        return self.explicit or bool(self.origin)
 
     def inside(self, rule: Compute | Policy, origin: str) -> Region:
         """Returns the region inside a module that `rule` applies to."""
@@ -91,9 +105,9 @@ class Site:
         assert self.region.policy is not None
         return self.region.policy
 
-    def mark(self, rule: str, reason: str, format: str = "") -> Mark:
+    def mark(self, rule: str, reason: str, format: str = "", use: str = "") -> Mark:
         """Returns the mark for a decision made here."""
-        return mark(rule, reason, self.region.origin, self.region.policy, format)
+        return mark(rule, reason, self.region.origin, self.region.policy, format, use)
 
     def descend(self, stack: Sequence[Any]) -> Site:
         """Returns the site inside these further entries of a name stack."""
@@ -105,10 +119,14 @@ class Site:
         for entry in stack:
             if isinstance(entry.name, Mark):
                 handled = entry.name
+            elif isinstance(entry.name, (Note, Label)):
+                continue
             elif _jax.is_scope(entry):
                 for name in entry.name.split("/"):
                     path = (*path, name)
                     region, _ = region.match(path)
             elif type(entry.name) is str and entry.name in ("jvp", "transpose"):
                 differentiated = True
-        return Site(region, path, differentiated, self.checkpointed, handled, self.custom_rule)
+        return dataclasses.replace(
+            self, region=region, path=path, differentiated=differentiated, handled=handled
+        )

@@ -5,18 +5,15 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import Var
 
 from autoprec import _jax
 from autoprec._jax import is_tracer
 from autoprec._policy.dtypes import BF16, F32, FP16
-
-if TYPE_CHECKING:
-    from autoprec._cast.backward import Plan
-    from autoprec._cast.chains import Step
 
 NARROW = frozenset((BF16, FP16))
 CASTABLE = NARROW | {F32}
@@ -28,8 +25,9 @@ def dtype_of(aval: Any) -> Any:
 
 
 def size_of(aval: Any) -> int:
-    """Returns the number of elements, counting a symbolic size as large."""
-    return math.prod(n if isinstance(n, int) else 1024 for n in getattr(aval, "shape", ()))
+    """Returns a type's number of elements, or a size, counting a symbolic size as large."""
+    shape = getattr(aval, "shape", ()) if isinstance(aval, jax.core.AbstractValue) else (aval,)
+    return math.prod(n if isinstance(n, int) else 1024 for n in shape)
 
 
 def cast(array: Any, dtype: np.dtype) -> Any:
@@ -37,43 +35,53 @@ def cast(array: Any, dtype: np.dtype) -> Any:
     return array if jax.typeof(array).dtype == dtype else _jax.convert(array, dtype, False)
 
 
-class Value:
-    """One array of the program.
+class Past(NamedTuple):
+    """Where a value comes from.
+
+    Attributes:
+        activation: Whether it derives from a matmul's result.
+        widened_from: The 16-bit dtype that the program widened it, or an ancestor, from.
+        reduced: Whether it is a reduction of such a widened value.
+        exact: Whether it is such a widened value itself, at most moved since.
+        spectrum: Whether it derives from a Fourier transform, with no logarithm or matmul since.
+    """
+
+    activation: bool = False
+    widened_from: np.dtype | None = None
+    reduced: bool = False
+    exact: bool = False
+    spectrum: bool = False
+
+
+_UNKNOWN = Past()
+
+
+class Value(Var):
+    """One array of the program. It is a jaxpr variable too, so equations can name it.
 
     Attributes:
         aval: Its declared type, which is all that the program ever sees.
         data: The array as it was computed: narrower than declared after a matmul, and wider
             after float32 arithmetic in a model written in 16 bits.
-        step: How to compute it again, while it is part of a chain.
-        activation: Whether it derives from a matmul's result.
-        widened_from: The 16-bit dtype that the program widened it, or an ancestor, from.
-        reduced: Whether it is a reduction of such a widened value.
-        settled: Copies made by replaying its chain, by dtype.
-        shared: The last of those before its cast, for a skip connection to continue from.
-        origin: For a copy that need not be saved, its plan and the arrays that rebuild it.
-        replayed: Whether it is inside a chain that has been emitted again.
-        consumed: Whether a matmul has read it.
+        past: See `Past`.
     """
 
-    __slots__ = (
-        "_typed", "_used", "_wide", "activation", "aval", "consumed", "data", "dtype", "origin",
-        "reduced", "replayed", "settled", "shared", "step", "widened_from",
-    )  # fmt: skip
+    __slots__ = ("__weakref__", "_typed", "_used", "_wide", "data", "dtype", "past")
+    aval: Any
+    _typed: Any
 
-    def __init__(self, data: Any, aval: Any = None, *, activation: bool = False) -> None:
-        self.data = data
-        self.aval = jax.typeof(data) if aval is None else aval
-        self._typed = data if aval is None else None  # Known to have the declared type.
+    def __init__(self, data: Any, aval: Any = None, past: Past = _UNKNOWN) -> None:
+        super().__init__(jax.typeof(data) if aval is None else aval)
         self.dtype = dtype_of(self.aval)
-        self.activation = activation
-        self.step: Step | None = None
-        self.widened_from: np.dtype | None = None
-        self.reduced = False
-        self.settled: dict[Any, Value] = {}
-        self.shared: Value | None = None
-        self.origin: tuple[Plan, Any] | None = None
-        self.replayed = self.consumed = False
+        self.past = past
+        self.store(data)
+        self._typed = data if aval is None else None
+
+    def store(self, data: Any) -> None:
+        """Sets the array, for all later readers."""
+        self.data = data
         self._wide: Any = None
+        self._typed = None  # The array, if it is known to have the declared type.
         self._used = False
 
     @property
@@ -98,6 +106,10 @@ class Value:
             self._wide = cast(self.data, F32)
         return cast(self._wide, dtype)
 
+    def share(self, dtype: np.dtype) -> Any:
+        """Returns the value for one use, in `dtype` if that takes no cast and else in float32."""
+        return self.read(dtype if dtype == self.stored_dtype and not self._used else F32)
+
     def visible(self) -> Any:
         """Returns the value with exactly its declared type."""
         if self.data is self._typed or self.dtype not in CASTABLE:
@@ -108,60 +120,34 @@ class Value:
         return array
 
 
-class Deferred(Value):
-    """A value in its declared dtype, which is not computed unless something reads it."""
-
-    __slots__ = ("_compute", "_data")
-    _data: Any
-
-    def __init__(self, compute: Callable[[], Any], aval: Any) -> None:
-        super().__init__(None, aval)
-        self._compute = compute
-
-    @property
-    def pending(self) -> bool:
-        return self._data is None
-
-    @property
-    def data(self) -> Any:
-        if self._data is None:
-            self._data = self._compute()
-        return self._data
-
-    @data.setter
-    def data(self, data: Any) -> None:
-        self._data = data
-
-    @property
-    def stored_dtype(self) -> Any:
-        return self.dtype
-
-
 class Table:
     """Finds the `Value` behind an array that the program holds, for as long as it holds it."""
 
     def __init__(self) -> None:
-        self._entries: dict[int, tuple[weakref.ref[Any], Value]] = {}
+        self._entries: dict[int, tuple[weakref.ref[Any], Callable[[], Value | None], Past]] = {}
 
     def find(self, array: Any) -> Value:
         """Returns the array's value; a plain one if we did not make the array."""
-        entry = self._entries.get(id(array))
-        if entry is not None:
-            return entry[1]
+        if (entry := self._entries.get(id(array))) is not None:
+            return entry[1]() or Value(array, past=entry[2])
         value = Value(array)
-        if is_tracer(array) and value.dtype in NARROW:
-            self.add(array, value)  # So that its uses share one float32 copy.
+        if is_tracer(array):
+            self.add(array, value, keep=value.dtype in NARROW)  # Its uses share a float32 copy.
         return value
 
     def clear(self) -> None:
         self._entries.clear()
 
-    def add(self, array: Any, value: Value) -> None:
-        """Remembers `value`. If that holds `array` itself, both live as long as the table."""
+    def add(self, array: Any, value: Value, *, keep: bool) -> None:
+        """Remembers `value`, or without `keep` only its past once nothing else holds it.
+
+        A kept value that holds `array` itself lives as long as the table.
+        """
         key, table = id(array), weakref.ref(self)
 
         def forget(_: Any) -> None:
             if (alive := table()) is not None:
                 alive._entries.pop(key, None)
 
-        self._entries[key] = weakref.ref(array, forget), value
+        held = (lambda: value) if keep else weakref.ref(value)
+        self._entries[key] = weakref.ref(array, forget), held, value.past

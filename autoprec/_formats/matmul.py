@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, Protocol
 
 import jax
 import numpy as np
 from jax.extend.core import Primitive
+
+from autoprec._policy.dtypes import F32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,13 +21,16 @@ class Matmul:
         params: Its parameters.
         shapes: The shapes of its two operands.
         extra: Operands after those two, such as a ragged dot's group sizes.
-        wide_result: Whether the program asked for a result wider than its operands.
+        wide_result: Whether the program or a rule asks for a result wider than its operands.
         activations: For each operand, whether it is known to derive from an earlier matmul.
         path: The named scopes around the op, outermost first.
         differentiated: Whether a `jax.grad` or `jax.jvp` inside the block produced the op, so
             that it may belong to a backward pass.
         custom_rule: `"forward"` inside a `custom_jvp` rule or the forward rule of a `custom_vjp`,
             `"backward"` inside its backward rule, and otherwise empty.
+        weights: For each operand, whether it may be a weight whose gradient devices add up.
+        reduce_dtype: The dtype in which they should.
+        takes_custom_rules: Whether the transformations around the op take a `custom_jvp`.
     """
 
     primitive: Primitive
@@ -37,11 +42,25 @@ class Matmul:
     path: tuple[str, ...] = ()
     differentiated: bool = False
     custom_rule: str = ""
+    weights: tuple[bool, bool] = (False, False)
+    reduce_dtype: np.dtype = F32
+    takes_custom_rules: bool = True
 
     def bind(self, lhs: jax.Array, rhs: jax.Array, dtype: Any, precision: Any = None) -> jax.Array:
         """Runs the op on these operands, with a result in `dtype`."""
         params = {**self.params, "preferred_element_type": np.dtype(dtype), "precision": precision}
         return self.primitive.bind(lhs, rhs, *self.extra, **params)
+
+    @property
+    def key(self) -> Hashable:
+        """What is equal for matmuls that one pass runs alike."""
+        return (
+            self.primitive,
+            *self.params.items(),
+            self.wide_result,
+            self.weights,
+            self.reduce_dtype,
+        )
 
     @property
     def is_dot(self) -> bool:

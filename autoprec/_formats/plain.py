@@ -1,13 +1,23 @@
 """Matmuls in one pass of f32, bf16 or fp16."""
 
+from __future__ import annotations
+
 import dataclasses
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import JaxprEqn
 
+from autoprec import _jax
+from autoprec._formats.bilinear import Bilinear
 from autoprec._formats.matmul import Format, Matmul
+from autoprec._formats.primitive import product
+from autoprec._policy import safety
 from autoprec._policy.dtypes import F32, FP16, NAMES
 from autoprec._policy.formats import register
 
@@ -29,35 +39,90 @@ class Plain:
         dtype = self.operand_dtype
         # Attention scores overflow fp16, and no loss scale can mend a forward pass.
         wide = matmul.wide_result or (dtype == FP16 and matmul.is_batched)
-        if wide and dtype != F32:
-            return _with_wide_result(matmul, lhs, rhs)
-        return matmul.bind(lhs, rhs, dtype)
+        result = F32 if wide else dtype
+        summed = matmul.weights if matmul.reduce_dtype != dtype else (False, False)
+        if dtype == F32 or not (wide or any(summed)) or not matmul.takes_custom_rules:
+            return matmul.bind(lhs, rhs, result)
+        rule = _OnePass(Bilinear.of(matmul), result, summed, matmul.reduce_dtype)
+        # A derivative rule may pass tangents, and only the primitive transposes as it should.
+        run = product if matmul.custom_rule else _with_rule
+        return run(rule, lhs, rhs, *matmul.extra)
 
 
 for _dtype in NAMES:
     register(Plain(_dtype))
 
 
-def _with_wide_result(matmul: Matmul, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-    """JAX's own derivative of a float32 result would make the backward matmuls float32."""
+@dataclasses.dataclass(frozen=True, repr=False)
+class _OnePass:
+    """The rule for a 16-bit matmul whose derivative JAX would get wrong for us.
+
+    After a float32 result, JAX's backward matmuls would be float32. And devices add up their parts
+    of a weight's gradient in the dtype of its matmul's result, which would be 16-bit.
+
+    Attributes:
+        op: The matmul.
+        dtype: The dtype of its result.
+        summed: For each operand, whether devices may add up its gradient.
+        reduce_dtype: The dtype in which they should.
+        is_sum: Whether this is such a gradient.
+    """
+
+    op: Bilinear
+    dtype: np.dtype
+    summed: tuple[bool, bool]
+    reduce_dtype: np.dtype
+    is_sum: bool = False
+
+    def evaluate(self, operands: Sequence[jax.Array], hardware: _jax.Hardware | None) -> jax.Array:
+        if not self.is_sum or hardware is None or hardware.devices == 1:
+            return self.op.apply(operands, self.dtype, None)
+
+        def apply(eqn: JaxprEqn, arrays: list[Any]) -> list[Any]:
+            if eqn.primitive.name not in safety.MATMULS:
+                return _jax.bind(eqn, arrays)
+            [total] = _jax.bind(eqn, arrays, preferred_element_type=self.reduce_dtype)
+            return [total.astype(self.dtype)]
+
+        avals = list(map(jax.typeof, operands))
+        jaxpr = _jax.trace(lambda *xs: [self.op.apply(xs, self.dtype, None)], avals)
+        return _jax.evaluate(jaxpr, operands, apply)[0]
+
+    def tangent(self) -> _OnePass:
+        return self
+
+    def transposed(self, side: int, aval: Any) -> _OnePass:
+        op, summed = self.op.transposed(side, aval), list(self.summed)
+        is_sum, summed[side] = summed[side], False
+        return _OnePass(op, aval.dtype, (summed[0], summed[1]), self.reduce_dtype, is_sum)
+
+    def mapped(self, dims: tuple[int | None, ...]) -> _OnePass:
+        return dataclasses.replace(self, op=self.op.mapped(dims))
+
+    def __repr__(self) -> str:
+        return f"sum_in_{NAMES[self.reduce_dtype]}" if self.is_sum else NAMES[self.dtype]
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)  # For JAX's caches.
+def _with_rule(rule: _OnePass, *operands: jax.Array) -> jax.Array:
+    """Returns `product(rule, *operands)`, with JAX's own op wherever that is as good."""
+    dtype = operands[0].dtype
 
     @jax.custom_jvp
-    def product(lhs: jax.Array, rhs: jax.Array, extra: Any) -> jax.Array:
-        return dataclasses.replace(matmul, extra=extra).bind(lhs, rhs, F32)
+    def matmul(*operands: jax.Array) -> jax.Array:
+        return rule.op.apply(operands, rule.dtype, None)
 
     def jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-        (lhs, rhs, extra), (lhs_dot, rhs_dot, _) = primals, tangents
-        op = dataclasses.replace(template, extra=extra)
-        terms = [
-            op.bind(a, b, lhs.dtype).astype(F32)
-            for a, b in ((lhs_dot, rhs), (lhs, rhs_dot))
-            if not isinstance(a, SymbolicZero) and not isinstance(b, SymbolicZero)
-        ]
-        out = product(*primals)
-        return out, sum(terms[1:], terms[0]) if terms else jax.numpy.zeros_like(out)
+        def term(side: int) -> jax.Array:
+            operands = *primals[:side], tangents[side], *primals[side + 1 :]
+            if rule.summed[side]:
+                return product(rule, *operands)
+            return rule.op.apply(operands, dtype, None).astype(rule.dtype)
 
-    # The rule outlives this trace, so it must not hold the extra operands' tracers.
-    extra, template = matmul.extra, dataclasses.replace(matmul, extra=())
-    matmul = template
-    product.defjvp(jvp, symbolic_zeros=True)
-    return product(lhs, rhs, extra)
+        terms = [term(side) for side in (0, 1) if not isinstance(tangents[side], SymbolicZero)]
+        wide = rule.dtype != dtype
+        out = product(rule, *primals) if wide else rule.op.apply(primals, dtype, None)
+        return out, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(out)
+
+    matmul.defjvp(jvp, symbolic_zeros=True)
+    return matmul(*operands)

@@ -51,6 +51,7 @@ class ScaledProduct:
         op: The matmul.
         roles: The roles of its two operands, and of its result's cotangent.
         dtype: The dtype of its result.
+        reduce_dtype: The dtype in which devices add up a weight's gradient.
         order: How many times it has been differentiated.
     """
 
@@ -58,6 +59,7 @@ class ScaledProduct:
     op: Bilinear
     roles: tuple[str, str, str]
     dtype: np.dtype
+    reduce_dtype: np.dtype = F32
     order: int = 0
 
     @property
@@ -153,7 +155,8 @@ class ScaledProduct:
     def _sum_dtype(self, lhs: Operand, rhs: Operand) -> np.dtype:
         """Returns the dtype in which the kernel hands back its sums, before the factors."""
         if self.roles[2] == "weights":
-            return F32  # Devices add up their parts of a weight gradient.
+            # Unscaled sums need float32's range, so fp16 would not do.
+            return F32 if self.reduce_dtype == F32 else BF16
         # A kernel takes no factor for each row, so its result goes through memory first. A power
         # of two changes no digit, so that result can already be rounded.
         return self.dtype if all(x.factor is None or x.is_shift for x in (lhs, rhs)) else F32

@@ -4,22 +4,34 @@ Until JAX 0.10 is dropped, a jaxpr may be closed or not. Every function here tak
 """
 
 import collections
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import core, sharding_impls, util
 from jax._src import linear_util as lu
 from jax._src.interpreters import partial_eval as pe
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxprs_in_params
-from jax.extend.core.primitives import jit_p
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    Primitive,
+    Var,
+    jaxprs_in_params,
+    primitives,
+)
 
 from autoprec._jax import source
-from autoprec._jax.ops import JIT
+from autoprec._jax.ops import CUSTOM_JVP, JIT
 
 Apply = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
 
 _UNNAMED = core.DebugInfo("autocast", "autoprec", None, None)
+
+# For whatever traces: keyed by JAX's settings too, and emptied by `jax.clear_caches`.
+cache = util.cache(max_size=1024)
 
 
 def is_jaxpr(item: Any) -> bool:
@@ -87,7 +99,7 @@ def jit_with_sources(
             + (sharding_impls.UNSPECIFIED,) * len(positions),
             "out_layouts": params["out_layouts"] + (None,) * len(positions),
         }
-    results = list(jit_p.bind(*args, **params))
+    results = list(primitives.jit_p.bind(*args, **params))
     count = len(results) - len(positions)
     return results[:count], dict(zip(positions, results[count:], strict=True))
 
@@ -141,7 +153,7 @@ def evaluate(
     return list(map(read, jaxpr.outvars))
 
 
-def bodies(eqn: JaxprEqn) -> list[Jaxpr]:
+def bodies(eqn: Any) -> list[Jaxpr]:
     """Returns the jaxprs that an equation holds, be it a call, a kernel or a scatter."""
     held = getattr(eqn.params.get("_prim"), "params", eqn.params)
     traced = [item.jaxpr for item in held.values() if isinstance(item, jax.stages.Traced)]
@@ -199,6 +211,117 @@ def needed(eqns: Sequence[JaxprEqn], wanted: Sequence[Any], given: Any = ()) -> 
 def assemble(inputs: Sequence[Var], outputs: Sequence[Any], eqns: Sequence[JaxprEqn]) -> Jaxpr:
     """Returns the jaxpr of those pure equations that lead from `inputs` to `outputs`."""
     return Jaxpr((), inputs, outputs, needed(eqns, outputs, set(inputs)), debug_info=_UNNAMED)
+
+
+def inlined(closed: Any) -> ClosedJaxpr:
+    """Returns a pure jaxpr with the equations of each plain jit in place of that jit."""
+    eqns: list[JaxprEqn] = []
+    constants: dict[Var, Any] = {}
+
+    def splice(closed: Any, args: Sequence[Any], names: Any) -> list[Any]:
+        jaxpr, consts = split_closed(closed)
+        env = {var: Var(var.aval) for var in jaxpr.constvars}
+        constants.update(zip(env.values(), consts, strict=True))
+        env.update(zip(jaxpr.invars, args, strict=True))
+
+        def read(atoms: Sequence[Any]) -> list[Any]:
+            return [atom if isinstance(atom, Literal) else env[atom] for atom in atoms]
+
+        for eqn in jaxpr.eqns:
+            info = source.SourceInfo(None, names + eqn.source_info.name_stack)
+            if is_plain_jit(eqn.primitive, eqn.params):
+                results = splice(eqn.params["jaxpr"], read(eqn.invars), info.name_stack)
+            else:
+                results = [Var(var.aval) for var in eqn.outvars]
+                eqns.append(eqn.replace(read(eqn.invars), results, source_info=info))
+            env.update(zip(eqn.outvars, results, strict=True))
+        return read(jaxpr.outvars)
+
+    inputs = split_closed(closed)[0].invars
+    outputs = splice(closed, inputs, source.NO_NAMES)
+    jaxpr = Jaxpr(list(constants), inputs, outputs, needed(eqns, outputs), debug_info=_UNNAMED)
+    return ClosedJaxpr(jaxpr, list(constants.values()))
+
+
+def structure(jaxpr: Any) -> Hashable:
+    """Returns a key that is equal for jaxprs of the same ops. It leaves out derivative rules."""
+    numbers: dict[Var, int] = {}
+
+    def name(atom: Any) -> Hashable:
+        if isinstance(atom, Literal):
+            return np.asarray(atom.val).tobytes(), atom.aval
+        return numbers.setdefault(atom, len(numbers)), atom.aval
+
+    def what(eqn: JaxprEqn) -> Hashable:
+        if eqn.primitive.name == CUSTOM_JVP:
+            return structure(eqn.params["call_jaxpr"])
+        return eqn.primitive, *eqn.params.items()
+
+    jaxpr, _ = split_closed(jaxpr)
+    inputs = tuple(map(name, jaxpr.invars))
+    eqns = tuple((what(eqn), *map(name, (*eqn.invars, *eqn.outvars))) for eqn in jaxpr.eqns)
+    return inputs, eqns, tuple(map(name, jaxpr.outvars))
+
+
+def checkpoint(fn: Callable[..., list[Any]], *trees: Any) -> list[Any]:
+    """Returns `fn(*trees)`, all of which autodiff leaves to the pass that needs a result.
+
+    `jax.checkpoint` cannot do so inside a derivative rule once `jax_remat3` is set.
+    """
+    arrays, tree = jax.tree.flatten(trees)
+    closed = trace(lambda *xs: fn(*jax.tree.unflatten(tree, xs)), list(map(jax.typeof, arrays)))
+    ops, consts = split_closed(closed)
+    jaxpr = assemble([*ops.constvars, *ops.invars], ops.outvars, ops.eqns)
+    options = {"prevent_cse": False, "differentiated": False, "policy": None}
+    return primitives.remat_p.bind(*consts, *arrays, jaxpr=jaxpr, **options)
+
+
+def linearized(fn: Callable[..., Any], avals: Sequence[Any], moving: Sequence[bool]) -> Jaxpr:
+    """Returns a flat jaxpr from `fn`'s arguments and the moving ones' tangents to both results."""
+    positions = [i for i, moves in enumerate(moving) if moves]
+
+    def both(*args: Any) -> list[Any]:
+        def of_moved(*moved: Any) -> Any:
+            given = dict(zip(positions, moved, strict=True))
+            return fn(*(given.get(i, x) for i, x in enumerate(args[: len(avals)])))
+
+        results, tangents = jax.jvp(
+            of_moved, [args[i] for i in positions], list(args[len(avals) :])
+        )
+        return [*results, *tangents]
+
+    tangents = [avals[i].to_tangent_aval() for i in positions]
+    return split_closed(inlined(trace(both, [*avals, *tangents])))[0]
+
+
+def equation(
+    primitive: Primitive, params: Any, operands: Sequence[Any], results: list[Var], where: Any
+) -> JaxprEqn:
+    """Returns the equation of a pure op, under the settings that are current."""
+    return core.new_jaxpr_eqn(list(operands), results, primitive, params, core.no_effects, where)
+
+
+def emptied(eqn: JaxprEqn) -> JaxprEqn:
+    """Returns an equation that holds no variables or traceback, and so can stay in a cache."""
+    return JaxprEqn([], [], eqn.primitive, eqn.params, eqn.effects, None, eqn.ctx)  # type: ignore[arg-type]
+
+
+def settings(eqn: JaxprEqn) -> Hashable:
+    """Returns what else an equation depends on, such as the mesh around it."""
+    return eqn.ctx
+
+
+def behind_loop_test(params: dict[str, Any]) -> tuple[Jaxpr, Jaxpr]:
+    """Returns the parts of a while loop's test and body that decide when it stops."""
+    test, body = (split_closed(params[name])[0] for name in ("cond_jaxpr", "body_jaxpr"))
+    test, read = pe.dce_jaxpr(test, [True])
+    carries = read[params["cond_nconsts"] :]
+    while True:
+        needed, read = pe.dce_jaxpr(body, carries)
+        more = [a or b for a, b in zip(carries, read[params["body_nconsts"] :], strict=True)]
+        if more == list(carries):
+            return test, needed
+        carries = more
 
 
 def is_library(jaxpr: Any) -> bool:

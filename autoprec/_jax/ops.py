@@ -8,13 +8,15 @@ import jax
 import numpy as np
 from jax import lax
 from jax._src import literals
-from jax.extend.core import Primitive, primitives
+from jax._src.interpreters import partial_eval as pe
+from jax.extend.core import Literal, Primitive, primitives
 
 from autoprec._jax.traces import current_trace
 
 JIT = primitives.jit_p.name
 CHECKPOINT = primitives.remat_p.name
 CUSTOM_JVP = primitives.custom_jvp_call_p.name
+HIJAX = "call_hi_primitive"
 CUSTOM_RULES = (CUSTOM_JVP, primitives.custom_vjp_call_p.name)
 
 
@@ -35,8 +37,26 @@ def convert(array: Any, dtype: np.dtype, weak_type: bool) -> Any:
     )
 
 
-def copy(array: Any) -> Any:
-    return lax.copy_p.bind(array)
+def known_scalar(value: Any) -> Any:
+    """Returns a Python or NumPy number, or the literal that a tracer stands for; else None."""
+    value = getattr(value, "val", None) if isinstance(value, pe.DynamicJaxprTracer) else value
+    value = value.val if isinstance(value, Literal) else value
+    is_number = isinstance(value, (int, float, np.generic, np.ndarray, literals.TypedNdArray))
+    return (
+        value if is_number and not np.shape(value) and np.asarray(value).dtype.kind != "c" else None
+    )
+
+
+def literal(value: Any, aval: Any) -> Literal:
+    return Literal(literals.TypedNdArray(np.asarray(value), aval=aval), aval)
+
+
+def is_deleted(array: Any) -> bool:
+    return (
+        isinstance(array, jax.Array)
+        and not isinstance(array, jax.core.Tracer)
+        and array.is_deleted()
+    )
 
 
 def broadcast(array: Any, shape: tuple[Any, ...], like: Any) -> Any:
@@ -51,6 +71,6 @@ def broadcast(array: Any, shape: tuple[Any, ...], like: Any) -> Any:
 
 def as_array(value: Any) -> Any:
     """Returns a jaxpr's constant as the array that running the jaxpr would have returned."""
-    constant = (np.ndarray, np.generic, literals.TypedNdArray, bool, int, float, complex)
+    constant = (np.ndarray, np.generic, literals.TypedNdArray)
     is_number = isinstance(value, constant) and jax.typeof(value).dtype != jax.dtypes.float0
     return current_trace().stage_value(value) if is_number else value

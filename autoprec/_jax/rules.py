@@ -1,17 +1,23 @@
 """Custom derivative rules, and other functions that primitives take."""
 
 import copy as copying
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+from jax._src import ad_util
 from jax._src import linear_util as lu
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, JaxprEqn, primitives
 
-from autoprec._jax.jaxprs import trace
+from autoprec._jax.jaxprs import map_bodies, split_closed, structure, trace
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+# The members of JAX's newer `custom_vjp` call that are rules, and the pass that each belongs to.
+_RULES = {"fwd": "forward", "bwd": "backward", "bwd_accums": "backward"}
 
 
-def decorate(function: Any, decorator: Callable[[Any], Any]) -> Any:
+def decorate(function: Any, decorator: Decorator) -> Any:
     """Returns one of a bind's `subfuns` with `decorator` around it."""
     if not isinstance(function, lu.WrappedFun):
         return decorator(function)
@@ -22,15 +28,95 @@ def decorate(function: Any, decorator: Callable[[Any], Any]) -> Any:
     return function.wrap(_call_decorated, (decorator,), None)
 
 
-def _call_decorated(fn: Any, decorator: Callable[[Any], Any], *args: Any, **kwargs: Any) -> Any:
+def _call_decorated(fn: Any, decorator: Decorator, *args: Any, **kwargs: Any) -> Any:
     return decorator(fn)(*args, **kwargs)
 
 
-def stage_custom_jvp(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
+def map_call(
+    params: dict[str, Any], program: Callable[[Any], Any], rule: Callable[[Any, str], Any]
+) -> dict[str, Any]:
+    """Returns a call's parameters with its jaxprs and rules replaced, wherever it keeps them.
+
+    Args:
+        params: The parameters.
+        program: Maps a jaxpr to another of the same type.
+        rule: Maps a function, and "forward" or "backward", to another function.
+    """
+    if "_prim" in params:
+        return {**params, "_prim": _map_members(params["_prim"], program, rule)}
+    if thunk := params.get("fun_jaxpr_thunk"):  # Runs where `optimize_remat` needs no residuals.
+        return {
+            **map_bodies(params, program),
+            "fun_jaxpr_thunk": lambda: split_closed(program(ClosedJaxpr(*thunk()))),
+        }
+    return map_bodies(params, program)
+
+
+def is_checkpoint(name: str, params: dict[str, Any]) -> bool:
+    """Returns whether this is `jax.checkpoint`, with or without `jax_remat3`."""
+    return name == primitives.remat_p.name or _class_of(params) == "RematTraced"
+
+
+def is_foreign_call(params: dict[str, Any]) -> bool:
+    """Returns whether this is a `call_hi_primitive` whose members we don't know."""
+    return _class_of(params) not in (None, "RematTraced", "CustomVJPTraced", "OptRemat")
+
+
+def _class_of(params: dict[str, Any]) -> str | None:
+    return type(params["_prim"]).__name__ if "_prim" in params else None
+
+
+def _map_members(prim: Any, program: Callable[[Any], Any], rule: Callable[[Any, str], Any]) -> Any:
+    members = map_bodies(prim.params, program)
+    for name, member in prim.params.items():
+        if isinstance(member, jax.stages.Traced):
+            members[name] = copying.copy(member)
+            members[name]._params = {**member._params, "jaxpr": program(member.jaxpr)}
+            members[name]._lojax = None
+        elif name == "orig":
+            members[name] = _map_members(member, program, rule)
+        elif name == "remat_rules" and member:
+            members[name] = tuple(map(rule, member, ("forward", "forward", "backward")))
+        elif name in _RULES and member:
+            members[name] = rule(member, _RULES[name])
+    changed = copying.copy(prim)
+    vars(changed).update(members, params=members)
+    return changed
+
+
+def classic_custom_jvp(params: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    """Returns the older primitive and its parameters, if this is a call of `jax_custom_jvp3`."""
+    if _class_of(params) != "CustomJVPTraced":
+        return None
+    prim = params["_prim"]
+    zeros = prim.symbolic_zeros
+
+    def function(*args: Any) -> list[Any]:
+        return prim.out_tree.flatten_up_to(prim.expand(*prim.in_tree.unflatten(args)))
+
+    def rule(*args: Any) -> list[Any]:
+        primals, tangents = args[: len(args) // 2], args[len(args) // 2 :]
+        given = map(ad_util.replace_rule_output_symbolic_zeros, tangents)
+        results = prim.jvp(prim.in_tree.unflatten(primals), prim.in_tree.unflatten(given))
+        outputs, dots = map(prim.out_tree.flatten_up_to, results)
+        return [*outputs, *map(ad_util.instantiate, dots)]
+
+    debug_info = prim.traced.jaxpr.debug_info.with_unknown_names()
+    subfuns = tuple(lu.wrap_init(fn, debug_info=debug_info) for fn in (function, rule))
+    return primitives.custom_jvp_call_p, {"subfuns": subfuns, "symbolic_zeros": zeros}
+
+
+def stage_custom_jvp(avals: Sequence[Any], params: dict[str, Any]) -> ClosedJaxpr:
     """Returns a jaxpr that makes this one call. Follow its use with `forget_jvp_result`."""
-    debug_info = params["subfuns"][0].debug_info.with_unknown_names()
-    avals = [jax.typeof(arg) for arg in args]
-    return trace(lambda *args: primitive.bind(*args, **params), avals, debug_info)
+    function, rule = params["subfuns"]
+    call = primitives.custom_jvp_call_p
+    staged = trace(
+        lambda *args: call.bind(*args, **params), avals, function.debug_info.with_unknown_names()
+    )
+    for eqn in staged.eqns:
+        if thunk := eqn.params.get("jvp_jaxpr_fun"):
+            thunk.f.written = rule.f
+    return staged
 
 
 def forget_jvp_result(params: dict[str, Any]) -> None:
@@ -38,3 +124,22 @@ def forget_jvp_result(params: dict[str, Any]) -> None:
     for store in params["subfuns"][1].stores:
         if store is not None:
             store.reset()
+
+
+def rule_key(eqn: JaxprEqn) -> Hashable:
+    """Returns a key that is equal for `custom_jvp` calls with the same function and rule.
+
+    The rule must be the same Python function, and must trace to the same ops now, since it may
+    read a variable. The key is None if it closes over an array, or refuses to run.
+    """
+    thunk = eqn.params["jvp_jaxpr_fun"]
+    if eqn.params["num_consts"] or eqn.params["symbolic_zeros"]:
+        return None
+    try:
+        jaxpr, consts, _ = thunk.call_wrapped(*[False] * len(eqn.invars))
+    except Exception:  # If the program is differentiated, JAX raises it again.
+        return None
+    if consts or jaxpr.effects:
+        return None
+    written = getattr(thunk.f, "written", thunk.f)
+    return written, structure(eqn.params["call_jaxpr"]), structure(jaxpr)

@@ -1,14 +1,13 @@
 """Name stacks and tracebacks: where an op stands in the user's program."""
 
 import contextlib
-import itertools
 import os
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax._src import source_info_util
 
+SourceInfo = source_info_util.SourceInfo
 NO_NAMES = source_info_util.NameStack()
 JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
@@ -25,9 +24,7 @@ def name_stack() -> Any:
 
 def source_info(traceback: bool = False) -> Any:
     """Returns the current name stack, with a traceback if asked, since that takes time."""
-    return (
-        source_info_util.current() if traceback else source_info_util.SourceInfo(None, name_stack())
-    )
+    return source_info_util.current() if traceback else SourceInfo(None, name_stack())
 
 
 def located(traceback: Any, names: Any) -> contextlib.AbstractContextManager[None]:
@@ -38,11 +35,6 @@ def located(traceback: Any, names: Any) -> contextlib.AbstractContextManager[Non
 def is_scope(entry: Any) -> bool:
     """Returns whether a name stack's entry is a named scope rather than a transformation."""
     return isinstance(entry, source_info_util.Scope)
-
-
-def common_prefix(stacks: Sequence[Any]) -> Any:
-    columns = zip(*(stack.stack for stack in stacks), strict=False)
-    return stacks[0][: sum(1 for _ in itertools.takewhile(lambda c: len(set(c)) == 1, columns))]
 
 
 def is_internal_file(filename: str) -> bool:

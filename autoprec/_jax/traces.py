@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from jax._src import core
+from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 from jax.extend.core import Primitive, set_current_trace
 
@@ -85,6 +86,21 @@ def takes_custom_rules(trace: Any) -> bool:
 
 def is_tracer(array: Any) -> bool:
     return isinstance(array, core.Tracer)
+
+
+def mapped_size(array: Any) -> int:
+    """Returns how many arrays this one stands for, under the `vmap`s that can be seen from it."""
+    size = 1
+    while isinstance(array, (batching.BatchTracer, ad.JVPTracer, ad.LinearizeTracer)):
+        if not isinstance(array, batching.BatchTracer):
+            array = array.primal
+            continue
+        if isinstance(array.batch_dim, int) and isinstance(
+            n := array.val.shape[array.batch_dim], int
+        ):
+            size *= n
+        array = array.val
+    return size
 
 
 def to_numpy(value: Any) -> np.ndarray:

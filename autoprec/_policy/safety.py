@@ -90,19 +90,20 @@ SAFETY_LIST: dict[str, Entry] = {
             "moves values without changing them"),
     **_rows(ACTIVATION, REPEAT, "broadcast_in_dim broadcast_to tile gather",
             "repeats values; the sum that this becomes in the backward pass is float32"),
-    **_rows(ACTIVATION, OTHER, "sharding_constraint reshard pvary name",
-            "labels a value without changing it"),
+    **_rows(ACTIVATION, REPEAT, "sharding_constraint reshard pvary",
+            "spreads a value over devices; any sum in the backward pass is float32"),
+    **_rows(ACTIVATION, OTHER, "name", "labels a value without changing it"),
 
     **_rows(KEEP, CAST, "convert_element_type", "the program's own casts are honoured"),
     **_rows(KEEP, POINTWISE, "eq ne lt le gt ge is_finite",
             "answers for the values that the program sees"),
     **_rows(KEEP, CALL, "jit scan while cond remat2 closed_call call eval_jaxpr",
             "its types stay, and the program inside follows the policy"),
-    **_rows(KEEP, CALL, "custom_jvp_call custom_vjp_call shard_map",
+    **_rows(KEEP, CALL, "custom_jvp_call custom_vjp_call remat_opt call_hi_primitive shard_map",
             "its function and any derivative rules follow the policy"),
     **_rows(KEEP, OTHER,
             "custom_jvp_call_jaxpr custom_lin custom_vmap_call custom_partitioning linear_call "
-            "composite remat_opt call_hi_primitive call_hi_primitive_linearized call_exported "
+            "composite call_hi_primitive_linearized call_exported "
             "run_state core_map compute_on program_order xla_metadata_call",
             "its program is tied to rules or a compiled form that we cannot rewrite with it"),
     **_rows(KEEP, OTHER,
@@ -159,6 +160,33 @@ SAFETY_LIST: dict[str, Entry] = {
             "xla_metadata_value",
             "places or pins the very buffer that it is given"),
 }  # fmt: skip
+
+MATMULS = frozenset(name for name, entry in SAFETY_LIST.items() if entry.kind == MATMUL)
+RANKS = frozenset(("top_k", "approx_top_k", "sort"))
+FACTORISES = frozenset((
+    "cholesky", "cholesky_update", "custom_linear_solve", "eig", "eigh", "geqp3", "geqrf",
+    "hessenberg", "lu", "qr", "schur", "svd", "triangular_solve", "tridiagonal_solve",
+))  # fmt: skip
+# What rewrites must know of an op, since two copies of its operand may differ by a rounding.
+COMPARES = frozenset(("eq", "ne", "lt", "le", "gt", "ge"))
+JUMPS = frozenset(("sign", "floor", "ceil", "round", "rem", "atan2", "atan2pi"))
+PICKS = frozenset((
+    "max", "min", "abs", "clamp", "select_n", "reduce_max", "reduce_min", "reduce_window_max",
+    "reduce_window_min",
+))  # fmt: skip
+# Not cheap, and the result is, or points at, some of the operand's very values.
+SELECTS = RANKS | {
+    "argmax", "argmin", "cummax", "cummin", "reduce", "reduce_window", "pmax", "pmin", "nextafter",
+    "scatter-max", "scatter-min", "select_and_gather_add", "select_and_scatter", "eq_to", "le_to",
+    "lt_to", "select_and_scatter_add", "bitcast_convert_type", "pure_callback", "io_callback",
+}  # fmt: skip
+POSITIVE = frozenset(("exp", "exp2", "logistic", "cosh"))
+# The result or its derivative is NaN or infinite for some finite operands.
+POLES = frozenset((
+    "div", "sqrt", "rsqrt", "cbrt", "pow", "log", "log2", "log1p", "log2p1", "tan", "tanpi", "asin",
+    "acos", "acosh", "atanh", "asinpi", "acospi", "erf_inv", "lgamma", "digamma", "polygamma",
+    "zeta", "igamma", "igammac", "igamma_grad_a", "regularized_incomplete_beta",
+))  # fmt: skip
 
 
 def lookup(name: str, overrides: tuple[tuple[str, str], ...] = ()) -> Entry:

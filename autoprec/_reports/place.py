@@ -6,14 +6,17 @@ import dataclasses
 import functools
 import os
 import sysconfig
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax.extend.core import JaxprEqn
 
 from autoprec import _jax
-from autoprec._cast.marks import Mark, last_mark
+from autoprec._cast import marks
+from autoprec._cast.marks import Label, Labels, Mark, Note, last_mark
 from autoprec._frameworks.registry import FRAMEWORKS
 from autoprec._frameworks.wrapping import ModulePath
+from autoprec._policy import safety
 
 # A line in one of these, or in a framework, says less than the line of the user's that called it.
 _LIBRARIES = ("jax", "jaxlib", "optax", "chex", "jmp", "opt_einsum")
@@ -40,6 +43,8 @@ class Place:
         as_written: Whether it belongs to a probe's narrow copy of a matmul.
         mark: What autocast decided, or None if it never saw the op.
         iteration: The index of each enclosing loop, when the program is being run.
+        notes: What rewrites and rules said of it, outermost first.
+        shared: Inside a trace that equal layers share, the place of each op that it replaces.
     """
 
     path: tuple[str, ...] = ()
@@ -50,6 +55,8 @@ class Place:
     as_written: bool = False
     mark: Mark | None = None
     iteration: tuple[int, ...] = ()
+    notes: tuple[Note, ...] = ()
+    shared: tuple[Place, ...] | None = dataclasses.field(default=None, compare=False)
 
     @property
     def module(self) -> str:
@@ -61,26 +68,59 @@ class Place:
         stack = eqn.source_info.name_stack.stack
         scopes = [entry.name for entry in stack if _jax.is_scope(entry)]
         transforms = [entry.name for entry in stack if not _jax.is_scope(entry)]
-        labels = [name for name in transforms if isinstance(name, ModulePath)]
         recomputed = self.recomputed or _RECOMPUTED in scopes
         transposed = any(name == "transpose" and type(name) is str for name in transforms)
         backward = self.backward or recomputed or transposed
+        # JAX repeats the scopes around a checkpoint when it transposes one.
+        repeats = backward and eqn.primitive.name in (_jax.CHECKPOINT, "add_any")
+        here = (
+            self
+            if self.shared is not None
+            else self._at_line(stack, eqn.source_info.traceback, repeats)
+        )
+        shared, mark = self.shared, last_mark(stack) or self.mark
+        for index, entry in enumerate(stack):
+            if isinstance(entry.name, Labels):
+                shared = tuple(self._replaced(stack[:index], entry.name))
+            elif isinstance(entry.name, Label) and int(entry.name) < len(shared or ()):
+                here = (shared or ())[int(entry.name)]
+        if mark is not None and mark.reason == marks.WHOLE:
+            shared = shared or ()  # JAX's own functions have their first caller's tracebacks.
+            if not _jax.bodies(eqn):
+                row = safety.lookup(eqn.primitive.name)
+                mark = marks.mark(row.rule, row.why, mark.origin, mark.policy)
+        return dataclasses.replace(
+            here,
+            backward=backward,
+            recomputed=recomputed,
+            as_written=self.as_written or any(isinstance(scope, AsWritten) for scope in scopes),
+            mark=mark,
+            iteration=self.iteration,
+            notes=tuple(dict.fromkeys((*self.notes, *(x for x in scopes if isinstance(x, Note))))),
+            shared=shared,
+        )
+
+    def _at_line(self, stack: Sequence[Any], traceback: Any, repeats: bool = False) -> Place:
+        """Returns this place with the path and the source of an op inside it."""
+        labels = [entry.name for entry in stack if isinstance(entry.name, ModulePath)]
         if labels:
             path = tuple(labels[-1].replace("<unknown>", "*").split("/"))
         elif self.by_attribute:  # A rule reads attributes or scopes, never a mix of them.
             path = self.path
         else:
-            path = self.path + _scope_path(eqn, scopes, backward)
-        return Place(
-            path=path,
-            by_attribute=self.by_attribute or bool(labels),
-            source=_user_line(eqn.source_info.traceback) or self.source,
-            backward=backward,
-            recomputed=recomputed,
-            as_written=self.as_written or any(isinstance(scope, AsWritten) for scope in scopes),
-            mark=last_mark(stack) or self.mark,
-            iteration=self.iteration,
-        )
+            path = self.path + _scope_path(stack, repeats)
+        return Place(path, self.by_attribute or bool(labels), _user_line(traceback) or self.source)
+
+    def _replaced(self, stack: Sequence[Any], labels: Labels) -> Iterator[Place]:
+        """Yields the places of the ops that a rewrite replaced, which is bound under `stack`."""
+
+        def named(stack: Sequence[Any]) -> list[Any]:
+            return [x for x in stack if _jax.is_scope(x) or isinstance(x.name, ModulePath)]
+
+        outer = named(stack)
+        outer = outer[: len(outer) - len(named(labels.here.stack))]
+        for step in labels.steps:
+            yield self._at_line([*outer, *step.name_stack.stack], step.traceback)
 
     def at(self, index: int) -> Place:
         """Returns this place in one iteration of the loop here."""
@@ -92,11 +132,10 @@ def label(module: str, source: str, iteration: tuple[int, ...] = ()) -> str:
     return (module or os.path.basename(source) or "?") + "".join(f"[{i}]" for i in iteration)
 
 
-def _scope_path(eqn: JaxprEqn, scopes: list[str], backward: bool) -> tuple[str, ...]:
+def _scope_path(stack: Sequence[Any], repeats: bool) -> tuple[str, ...]:
+    scopes = (entry.name for entry in stack if _jax.is_scope(entry))
     path = tuple(name for scope in filter(_names_a_module, scopes) for name in scope.split("/"))
     first, second = path[: len(path) // 2], path[len(path) // 2 :]
-    # JAX repeats the scopes around a checkpoint when it transposes one.
-    repeats = backward and eqn.primitive.name in (_jax.CHECKPOINT, "add_any")
     return first if repeats and first == second else path
 
 

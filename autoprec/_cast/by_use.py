@@ -1,0 +1,88 @@
+"""Finds the rules by use that need no look-ahead, so that eager code gets them too."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+
+from autoprec import _jax
+from autoprec._cast.op import Op
+from autoprec._cast.values import NARROW, dtype_of, size_of
+from autoprec._formats.matmul import Matmul
+from autoprec._policy import safety, uses
+
+_FAR = 16  # How many times smaller a condensing matmul's result is than its larger operand.
+_THIN = 4
+_MANY_ROWS = 64  # Below this a product is a toy, and people try autocast on those first.
+_MEASURES = frozenset(("sub", "abs", "sqrt", "square", "integer_pow"))
+FEW_CHOICES = 512  # A router has fewer experts than this, and a vocabulary has more tokens.
+
+
+def found(op: Op, matmul: Matmul) -> Iterator[uses.Use]:
+    """Yields the rules that take a matmul."""
+    lhs, rhs = operands = op.operands[:2]
+    if op.site.region.use:
+        yield op.site.region.use
+    if op.site.policy.compute == "fp16" and (lhs.past.spectrum or rhs.past.spectrum):
+        yield uses.SPECTRUM
+    # A promoted weight does not count. It is on the right, or it meets an activation.
+    if (lhs.past.exact and (lhs.past.activation or not rhs.past.activation)) or (
+        rhs.past.exact and (rhs.past.activation or lhs.dtype in NARROW)
+    ):
+        yield uses.WIDENED
+    if matmul.is_convolution:
+        outputs, inputs, *window = (
+            rhs.aval.shape[axis] for axis in matmul.params["dimension_numbers"].rhs_spec
+        )
+        if inputs == 1 and isinstance(outputs, int) and outputs <= _THIN and window:
+            yield uses.THIN
+    elif matmul.is_dot and all(isinstance(size, int) for size in matmul.dot_sizes()):
+        m, k, n = matmul.dot_sizes()
+        # Under `vmap`, a product that looks like one row's has many.
+        left, right = (_jax.mapped_size(value.data) for value in operands)
+        batch = size_of(lhs.aval) // max(m * k, 1)
+        if k <= _THIN and max(m, n) * batch * max(left, right) >= _MANY_ROWS:
+            yield uses.THIN
+        elif matmul.is_batched and all(matmul.activations) and k < min(m, n):
+            yield uses.SHARP  # Attention's scores.
+        elif max(m * left, n * right) * k >= _FAR * m * n * max(left, right):
+            yield uses.CONDENSING
+
+
+def holds_tolerance_loop(op: Op) -> bool:
+    """Returns whether a call is such a loop, or is a custom derivative of one."""
+    if op.primitive.name == "while":
+        return _stops_on_tolerance(op.params)
+    if op.eqn is None or op.primitive.name not in _jax.CUSTOM_RULES:
+        return False
+    # Its backward rule repeats the steps in a loop that only counts.
+    loops = [eqn for eqn in _jax.walk(op.eqn.params["call_jaxpr"]) if eqn.primitive.name == "while"]
+    return any(_stops_on_tolerance(eqn.params) for eqn in loops)
+
+
+def _stops_on_tolerance(params: dict[str, Any]) -> bool:
+    """Whether the loop's test compares an error or a norm, and picks from no vocabulary."""
+    eqns = [eqn for jaxpr in _jax.behind_loop_test(params) for eqn in _jax.walk(jaxpr)]
+
+    def reads_floats(eqn: Any) -> bool:
+        return jnp.issubdtype(dtype_of(eqn.invars[0].aval), jnp.floating)
+
+    def decodes(eqn: Any) -> bool:
+        axes = eqn.params.get("axes") or [sorted_axis(eqn.params)]
+        shape = eqn.invars[0].aval.shape
+        return math.prod(size_of(shape[axis]) for axis in axes) > FEW_CHOICES
+
+    def named(names: frozenset[str]) -> list[Any]:
+        return [eqn for eqn in eqns if eqn.primitive.name in names and reads_floats(eqn)]
+
+    picks = named(safety.RANKS | {"argmax", "argmin"})
+    measures = named(safety.COMPARES - {"eq", "ne"}) and named(_MEASURES)
+    return bool(measures) and not any(map(decodes, picks))
+
+
+def sorted_axis(params: dict[str, Any]) -> int:
+    """Returns the axis along which a top-k or a sort ranks."""
+    return next(
+        (params[x] for x in ("axis", "dimension", "reduction_dimension") if x in params), -1
+    )

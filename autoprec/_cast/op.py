@@ -1,0 +1,66 @@
+"""An op that the program wants to run."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jax.extend.core import JaxprEqn, Primitive
+
+from autoprec import _jax
+from autoprec._cast import programs
+from autoprec._cast.region import Site
+from autoprec._cast.values import Value
+from autoprec._policy import safety
+
+
+class Op(NamedTuple):
+    """A bind, and where it stands.
+
+    Attributes:
+        primitive: The op.
+        params: Its parameters, as `bind` takes them.
+        operands: Its operands.
+        site: Where it stands.
+        eqn: Its equation, if it comes from a jaxpr.
+    """
+
+    primitive: Primitive
+    params: dict[str, Any]
+    operands: Sequence[Value]
+    site: Site
+    eqn: JaxprEqn | None = None
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn, operands: Sequence[Value], site: Site) -> "Op":
+        """Returns the op that an equation makes on these operands."""
+        return cls(eqn.primitive, eqn.primitive.get_bind_params(eqn.params), operands, site, eqn)
+
+    @property
+    def entry(self) -> safety.Entry:
+        """Its row of the safety list."""
+        return safety.lookup(self.primitive.name, self.site.policy.ops)
+
+    @property
+    def names(self) -> frozenset[str]:
+        """Its primitive's name, or for a call those inside, as far as is known."""
+        if safety.lookup(self.primitive.name).kind != safety.CALL:
+            return frozenset((self.primitive.name,))
+        return frozenset[str]().union(*(programs.summarise(body).names for body in self._bodies))
+
+    @property
+    def is_library(self) -> bool:
+        """Whether it is a call of one of JAX's own functions."""
+        return all(map(_jax.is_library, self._bodies))
+
+    @property
+    def _bodies(self) -> list[Any]:
+        if self.primitive.name == _jax.JIT:
+            return [self.params["jaxpr"]]
+        return _jax.bodies(self.eqn or self)
+
+    def result_avals(self) -> list[Any]:
+        """Returns the declared types of its results."""
+        if self.eqn is not None:
+            return [var.aval for var in self.eqn.outvars]
+        if self.primitive.name == _jax.JIT:
+            return list(self.params["jaxpr"].out_avals)
+        return _jax.result_avals(self.primitive, self.params, [v.aval for v in self.operands])

@@ -1,0 +1,154 @@
+"""Runs a chain so that its backward pass recomputes it, and saves as little as it can.
+
+`jax.checkpoint` alone would recompute masks, and it puts an optimization barrier on the incoming
+gradient too. That makes XLA write out gradients that it could have fused, often in float32. So the
+chain has a derivative rule of its own, in which only the saved arrays are behind a barrier.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from autoprec import _jax
+from autoprec._cast import marks
+from autoprec._cast.values import NARROW, cast, size_of
+from autoprec._policy import safety
+from autoprec._policy.dtypes import FP16
+from autoprec._rewrites.recompute import keeping, peepholes, relu
+from autoprec._rewrites.window import Input
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Chain:
+    """A chain as it is cast, its inputs, and the dtype in which a matmul reads it, if one does."""
+
+    jaxpr: Jaxpr
+    inputs: Sequence[Input]
+    dtype: Any
+
+    @functools.cached_property
+    def rebuilding(self) -> keeping.Kept | None:
+        """What rebuilds the result, if that is one cheap pass given a norm's statistics."""
+        kept = keeping.choose(self.jaxpr, [source.dtype for source in self.inputs])
+        result, makers = self.jaxpr.outvars[0], _jax.makers(self.jaxpr)
+        x, size = relu.operand(makers, result), size_of(result.aval)
+        masks = [var for var in (*kept.exact, *kept.thresholds) if size_of(var.aval) >= size]
+        if any(var not in kept.thresholds or x not in makers[var].invars for var in masks):
+            return None
+        if any(var in kept.exact for var in self.jaxpr.outvars):
+            return None
+        norm = any(keeping.is_statistic(eqn) for eqn in self.jaxpr.eqns)
+        extremes = any(
+            eqn.primitive.name in ("reduce_max", "reduce_min") for eqn in self.jaxpr.eqns
+        )
+        return dataclasses.replace(kept, thresholds=[]) if norm and not extremes else None
+
+
+def recomputing(chain: Chain, rebuilding: keeping.Kept | None) -> Callable[..., Any]:
+    """Returns `Plan.run` for a chain."""
+    count = len(chain.jaxpr.outvars)
+    extra = [*rebuilding.exact, *rebuilding.statistics] if rebuilding else []
+    jaxpr = _jax.assemble(chain.jaxpr.invars, [*chain.jaxpr.outvars, *extra], chain.jaxpr.eqns)
+
+    def arranged(values: Sequence[Any], operand: Callable[[Any], Any]) -> tuple[Any, Any]:
+        with jax.named_scope(marks.RESTORE):
+            last = [] if chain.dtype is None else [operand(values[0])]
+        return [*values[:count], *last], list(values[count:])
+
+    def narrow(array: Any) -> Any:
+        return cast(array, chain.dtype)
+
+    @jax.custom_jvp
+    def recomputed(*arrays: Any) -> tuple[Any, Any]:
+        return arranged(_jax.evaluate(jaxpr, arrays), narrow)
+
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+        moving = [not isinstance(x, SymbolicZero) for x in tangents]
+        edited = peepholes.edited(jaxpr, chain.inputs, chain.dtype)
+        both = _jax.linearized(edited, [var.aval for var in jaxpr.invars], moving)
+        tangents = [x for x in tangents if not isinstance(x, SymbolicZero)]
+        values, operand, dots = _differentiate(chain, both, primals, tangents)
+
+        def narrow_dot(dot: Any) -> Any:
+            # This keeps XLA from widening a matmul's gradient before it transposes or stores it.
+            return keeping.hidden(narrow(dot)) if chain.dtype in NARROW else narrow(dot)
+
+        return arranged(values, lambda _: operand), arranged(dots, narrow_dot)
+
+    recomputed.defjvp(jvp, symbolic_zeros=True)
+    return recomputed
+
+
+def _differentiate(
+    chain: Chain, both: Jaxpr, primals: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[list[Any], Any, list[Any]]:
+    """Returns a chain's results, the first in its matmul's dtype, and the results' tangents."""
+    count, eqns = len(both.outvars) // 2, _with_direct_masks(both)
+    results, dots = both.outvars[:count], both.outvars[count:]
+    kept = keeping.choose(_jax.assemble(both.invars, dots, eqns), [x.dtype for x in chain.inputs])
+
+    # The matmul saves a final ReLU's result, so that can hold its masks for nothing.
+    makers = {var: eqn for eqn in eqns for var in eqn.outvars}
+    x: Any = relu.operand(makers, results[0]) if chain.dtype in NARROW else None
+    saved = [*kept.exact, *kept.statistics, *kept.thresholds]
+    masks = [var for var in saved if x is not None and _compares_with_zero(makers, var, x)]
+    saved = [var for var in saved if var not in masks]
+    signed = any(relu.tells_zero_from_below(makers[var], x) for var in masks)
+
+    wanted = [*results, *saved, *[x] * bool(masks)]
+    values = _jax.evaluate(_jax.assemble(both.invars[: len(primals)], wanted, eqns), primals)
+    with jax.named_scope(marks.RESTORE):
+        operand = values[0] if chain.dtype is None else cast(values[0], chain.dtype)
+        if masks and (signed or chain.dtype == FP16):
+            operand = peepholes.standing_in(
+                relu.encoded(values[0], values[-1], chain.dtype, signed), operand
+            )
+
+    def tangent(arrays: Any, given: Any, result: Any) -> list[Any]:
+        given = dict(zip(saved, given, strict=True))
+        for var in masks:
+            given[var] = relu.mask_from(keeping.hidden(*result), makers[var], x, signed)
+        return kept.run(arrays, given)
+
+    with jax.named_scope(marks.RECOMPUTE):
+        arrays = [*kept.stored(primals), *tangents]
+        given = values[count : count + len(saved)]
+        dots = _jax.checkpoint(tangent, arrays, given, [operand] * bool(masks))
+    return values[:count], operand, dots
+
+
+def _compares_with_zero(makers: relu.Makers, mask: Var, x: Var) -> bool:
+    eqn = makers[mask]
+    others = [atom for atom in eqn.invars if atom is not x]
+    if eqn.primitive.name not in safety.COMPARES or len(others) != 1:
+        return False
+    return relu.at(makers, others[0], {}) == 0
+
+
+def _with_direct_masks(jaxpr: Jaxpr) -> list[JaxprEqn]:
+    """Returns the ops with `a >= b` in place of `a == max(a, b)`, which a rounding would break."""
+    makers: relu.Makers = _jax.makers(jaxpr)
+
+    def same(a: Any, b: Any) -> bool:
+        while isinstance(a, Var) and a in makers and makers[a].primitive is lax.broadcast_in_dim_p:
+            if a is b or makers[a].invars[0].aval.shape:
+                break
+            a = makers[a].invars[0]
+        return a is b or (not isinstance(a, Var) and not isinstance(b, Var) and a.val == b.val)
+
+    def direct(eqn: JaxprEqn) -> JaxprEqn:
+        if eqn.primitive is lax.eq_p and isinstance(eqn.invars[1], Var):
+            a, made = eqn.invars[0], makers.get(eqn.invars[1])
+            order = made and {lax.max_p: lax.ge_p, lax.min_p: lax.le_p}.get(made.primitive)
+            for one, other in (made.invars, made.invars[::-1]) if made and order else ():
+                if same(a, one):
+                    return eqn.replace(invars=[one, other], primitive=order)
+        return eqn
+
+    return list(map(direct, jaxpr.eqns))

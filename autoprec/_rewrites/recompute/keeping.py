@@ -1,0 +1,201 @@
+"""Decides what a backward pass is given, since its copy of a chain may differ by a rounding.
+
+On an accelerator the copies differ in float32's last bit at most, as XLA fuses them differently.
+XLA:CPU also drops the rounding of a matmul's result, in the forward pass alone. There the copies
+differ as much as 16 bits do.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+
+from autoprec import _jax
+from autoprec._cast import programs
+from autoprec._cast.values import CASTABLE, NARROW, cast, dtype_of, size_of
+from autoprec._policy import safety
+from autoprec._rewrites.recompute.platform import on_cpu
+
+SHRINKS = 16  # A value is small beside one that is this many times its size.
+_HAS_POLE_AT_ZERO = ("div", "sqrt", "rsqrt", "cbrt", "pow", "integer_pow", "log", "log2", "log1p")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kept:
+    """What the backward pass needs to compute a jaxpr's results again.
+
+    Attributes:
+        jaxpr: The ops. Its first inputs are the chain's, and any others are tangents.
+        dtypes: The dtype in which each of the chain's inputs is saved.
+        exact: Values that a rounding must not change: masks, steps, and operands near a pole.
+        statistics: Small reductions, which it would take a pass to compute again.
+        restated: Those that a CPU computes again, to agree with the rounded inputs.
+        thresholds: Comparisons with a constant, and what a pool picks from. An accelerator
+            computes them again, and a CPU is given them.
+    """
+
+    jaxpr: Jaxpr
+    dtypes: Sequence[Any]
+    exact: list[Var]
+    statistics: list[Var]
+    restated: list[Var]
+    thresholds: list[Var]
+
+    def stored(self, arrays: Sequence[Any]) -> list[Any]:
+        """Returns the chain's inputs as they are saved."""
+        return [cast(x, d) if d in NARROW else x for x, d in zip(arrays, self.dtypes, strict=True)]
+
+    def run(self, arrays: Sequence[Any], given: Mapping[Var, Any]) -> list[Any]:
+        """Returns the results, from the `stored` inputs, any tangents, and the kept values."""
+        inputs: Sequence[Any] = self.jaxpr.invars
+        count = len(self.dtypes)
+        env = dict(zip(inputs, arrays, strict=True)) | dict(given)
+        for var in inputs[:count]:
+            if dtype_of(var.aval) in CASTABLE:
+                env[var] = cast(hidden(env[var]), var.aval.dtype)
+        if self.restated:
+            others = env.keys() - set(self.restated)
+            eqns = _jax.needed(self.jaxpr.eqns, self.restated, others)
+            read = [
+                *dict.fromkeys(x for e in eqns for x in _jax.variables(e.invars) if x in others)
+            ]
+            restate = functools.partial(_jax.evaluate, _jax.assemble(read, self.restated, eqns))
+            again = on_cpu([env[x] for x in self.restated], restate, [env[x] for x in read])
+            env.update(zip(self.restated, again, strict=True))
+        saved = {var: env.pop(var) for var in self.thresholds if var in env}
+
+        def apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+            results = _jax.bind(eqn, operands)
+            var = eqn.outvars[0]
+            return on_cpu(results, list, [saved[var]]) if var in saved else results
+
+        ops = _jax.assemble(list(env), self.jaxpr.outvars, self.jaxpr.eqns)
+        return _jax.evaluate(ops, list(env.values()), apply)
+
+
+def hidden(array: Any) -> Any:
+    """Keeps XLA from seeing that the forward pass has computed the same things from `array`."""
+    return lax.optimization_barrier(array) if jax.typeof(array).shape else array
+
+
+def choose(jaxpr: Jaxpr, dtypes: Sequence[Any]) -> Kept:
+    """Returns what to keep of a chain, for the results of `jaxpr`. See `Kept` for both."""
+    inputs, makers = jaxpr.invars[: len(dtypes)], _jax.makers(jaxpr)
+    behind: dict[Any, frozenset[Var]] = {var: frozenset((var,)) for var in jaxpr.invars}
+    for eqn in jaxpr.eqns:
+        found = frozenset[Var]().union(*(behind[var] for var in _jax.variables(eqn.invars)))
+        behind.update(dict.fromkeys(eqn.outvars, found))
+    narrow = {var for var, dtype in zip(inputs, dtypes, strict=True) if dtype in NARROW}
+    known = {var for var in makers if behind[var] and behind[var].issubset(inputs)}
+    # Some elements equal an extreme exactly, so both sides of that must come from one pass. XLA
+    # also fuses a softmax into one kernel only if its statistics have no other users.
+    extremes = any(eqn.primitive.name in ("reduce_max", "reduce_min") for eqn in jaxpr.eqns)
+
+    def walk(recomputed: Collection[Var]) -> tuple[list[Var], list[Var], list[Var], set[Var]]:
+        live, near_pole = set(_jax.variables(jaxpr.outvars)), set[Var]()
+        exact, statistics, picked = [], [], []
+        for eqn in reversed(jaxpr.eqns):
+            results = [var for var in eqn.outvars if var in live]
+            if not results:
+                continue
+            if results[0] in known and results[0] not in recomputed:
+                if _decides(eqn) or not near_pole.isdisjoint(results):
+                    exact += results
+                    continue
+                if is_statistic(eqn) and not extremes:
+                    statistics += results
+                    continue
+            live.update(_jax.variables(eqn.invars))
+            near_pole.update(_near_pole(eqn, makers))
+            if eqn.primitive.name == "select_and_gather_add" and eqn.invars[1] in known:
+                picked.append(eqn.invars[1])
+        return exact, statistics, picked, live
+
+    def is_free(var: Var) -> bool:
+        """Whether the backward pass reads the large inputs behind `var` anyway."""
+        return all(x in live or size_of(x.aval) * SHRINKS <= largest for x in behind[var])
+
+    def is_threshold(eqn: JaxprEqn) -> bool:
+        constant = any(isinstance(x, Literal) or not behind[x] for x in eqn.invars)
+        return constant and eqn.primitive.name in safety.COMPARES
+
+    exact, _, _, live = walk(())
+    largest = max(size_of(var.aval) for var in inputs) if inputs else 0
+    masks = [
+        var
+        for var in exact
+        if not extremes
+        and is_threshold(makers[var])
+        and is_free(var)
+        and size_of(var.aval) >= largest
+    ]
+    exact, statistics, picked, _ = walk(set(masks))
+    thresholds = [var for var in (*masks, *picked) if behind[var] & narrow and var not in exact]
+    restated = [var for var in statistics if behind[var] & narrow and is_free(var)]
+    return Kept(jaxpr, dtypes, exact, statistics, restated, thresholds)
+
+
+def _decides(eqn: Any) -> bool:
+    """Returns whether a small change of an op's floating-point operands can make a large one."""
+    floats = [x for x in eqn.invars if jnp.issubdtype(x.aval.dtype, jnp.inexact)]
+    if not floats:
+        return False
+    if _jax.bodies(eqn):  # `ne` is a test for NaN, and `log1p` is softplus's.
+        names = programs.summarise_eqn(eqn).names - {"ne", "log1p"}
+        return bool(names & (safety.COMPARES | safety.JUMPS | safety.POLES))
+    if jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact):
+        return eqn.primitive.name in safety.JUMPS
+    infinite = any(isinstance(x, Literal) and np.isinf(x.val) for x in floats)
+    with_itself = len(floats) == 2 and floats[0] is floats[1]
+    return not (infinite or with_itself or eqn.primitive.name == "is_finite")
+
+
+def is_statistic(eqn: Any) -> bool:
+    if safety.lookup(eqn.primitive.name).kind != safety.REDUCTION:
+        return False
+    return math.prod(size_of(eqn.invars[0].aval.shape[a]) for a in eqn.params["axes"]) >= SHRINKS
+
+
+def _near_pole(eqn: JaxprEqn, makers: Mapping[Var, JaxprEqn]) -> list[Var]:
+    """Returns the operands that a rounding could push onto a pole, or out of the op's domain."""
+    name = eqn.primitive.name
+    if name not in safety.POLES and not (name == "integer_pow" and eqn.params["y"] < 0):
+        return []
+    if name not in _HAS_POLE_AT_ZERO:
+        return _jax.variables(eqn.invars)
+    operand = eqn.invars[name == "div"]
+    return [] if _floor(makers, operand) == _POSITIVE else _jax.variables([operand])
+
+
+_ANY, _NOT_NEGATIVE, _POSITIVE = range(3)
+
+
+def _floor(makers: Mapping[Var, JaxprEqn], atom: Any, depth: int = 8) -> int:
+    """Returns what is known of a value's sign by the way that it is made."""
+    if isinstance(atom, Literal):
+        return _POSITIVE if atom.val > 0 else _NOT_NEGATIVE if atom.val == 0 else _ANY
+    if atom not in makers or not depth:
+        return _ANY
+    eqn = makers[atom]
+    name, floor = eqn.primitive.name, functools.partial(_floor, makers, depth=depth - 1)
+    if name in safety.POSITIVE:
+        return _POSITIVE
+    even = name == "integer_pow" and eqn.params["y"] % 2 == 0
+    if even or name in ("abs", "square") or (name == "mul" and eqn.invars[0] is eqn.invars[1]):
+        return max(_NOT_NEGATIVE, floor(eqn.invars[0]))
+    if name == "max":
+        return max(map(floor, eqn.invars))
+    if name == "add":
+        floors = list(map(floor, eqn.invars))
+        return max(floors) if min(floors) else _ANY
+    if name in ("mul", "div", "min"):
+        return min(map(floor, eqn.invars))
+    same = ("sqrt", "rsqrt", "reduce_sum", "convert_element_type", "broadcast_in_dim", "reshape")
+    return floor(eqn.invars[0]) if name in (*same, "integer_pow") else _ANY
