@@ -10,6 +10,7 @@ from autoprec._policy.fp8 import FP8, Scaled
 from autoprec._policy.policy import Policy, get_policy
 from autoprec._reports.audit.auditing import audit
 from autoprec._reports.explain.explaining import explain
+from autoprec._serving.inference import for_inference
 from autoprec._training import (
     DynamicLossScale,
     StaticLossScale,
@@ -35,6 +36,7 @@ __all__ = [
     "delayed_scaling",
     "explain",
     "flags",
+    "for_inference",
     "get_policy",
     "optimizer",
     "stats",

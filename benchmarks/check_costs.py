@@ -9,7 +9,7 @@ import multiprocessing
 import sys
 from collections.abc import Sequence
 
-from benchmarks import h100, rows, targets
+from benchmarks import h100, rows, serving, targets
 from benchmarks.models import MODELS
 
 
@@ -22,7 +22,7 @@ def compile_row(name: str, row: str) -> dict[str, float]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    names = list(dict.fromkeys(name for name, *_ in targets.RATIOS))
+    names = [*dict.fromkeys(name for name, *_ in targets.RATIOS), "decoding"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=names, default=names)
     parser.add_argument("--jobs", type=int, default=2, help="how many compiles run at once")
@@ -37,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     with concurrent.futures.ProcessPoolExecutor(args.jobs, context) as pool:
         jobs = {key: pool.submit(compile_row, *key) for key in needed}
         found = list(targets.of_results({key: job.result() for key, job in jobs.items()}))
+    if "decoding" in args.models:
+        found += serving.costs()
     print(*found, sep="\n")
     return 0 if all(target.met for target in found) else 1
 

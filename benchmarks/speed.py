@@ -17,7 +17,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Leave torch s
 
 import jax
 
-from benchmarks import rows, tables, timing
+from benchmarks import rows, serving, tables, timing
 from benchmarks.models import MODELS, gpt
 
 _OURS = ("autoprec", "autoprec_bf16_activations")
@@ -53,7 +53,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     sizes = ["cpu", "cpu_long"] if on_cpu else ["gpt2", "gpt2_long"]
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--sizes", nargs="+", choices=SIZES, default=sizes)
+    add("--sizes", nargs="+", choices=[*SIZES, "decoding"], default=[*sizes, "decoding"])
     add("--rows", nargs="+", choices=[*rows.names(MODELS["gpt2"]), *timing.TORCH_ROWS])
     add("--layers", type=int, help="use this many layers, for shorter compiles")
     add("--rounds", type=int, default=10, help="how many times each row is timed")
@@ -65,6 +65,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def time_size(size: str, args: argparse.Namespace) -> None:
+    if size == "decoding":
+        serving.times(serving.Config(), args.rounds)
+        return
     config, default_rows = SIZES[size]
     if args.layers is not None:
         config, size = (

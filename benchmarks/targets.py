@@ -26,6 +26,8 @@ RATIOS = {
     },
     ("scanned", "autoprec", "torch_like"): {"memory": 1.00, "traffic": 1.05, "error": 1.00},
 }
+# A decoding step's traffic, to float32's
+DECODING = {"for_inference": 0.52, "int8_weights": 0.30, "fp8_weights": 0.30}
 TRACE_RATIO = 2.5  # to the same model without autocast
 TRACE_GROWTH = 10.0  # from 6 layers to 60
 CALL_MILLISECONDS = 2.0

@@ -2,6 +2,7 @@
 
 python examples/gpt2_perplexity.py
 python examples/gpt2_perplexity.py --model=openai-community/gpt2 --text=input.txt --tokens=4096
+python examples/gpt2_perplexity.py --serve --policies=bf16,fp16
 """
 
 import functools
@@ -29,6 +30,7 @@ flags.DEFINE_integer("context", 128, "Tokens in each sequence.", lower_bound=1)
 flags.DEFINE_integer("tokens", 2048, "Tokens to score.", lower_bound=1)
 flags.DEFINE_integer("batch", 4, "Sequences in a batch. audit gets one more batch.", lower_bound=1)
 flags.DEFINE_list("policies", ["bf16", "fp16", "fp8"], "The policies to compare with float32.")
+flags.DEFINE_bool("serve", False, "Also score the weights that for_inference stores. No audit.")
 flags.DEFINE_float("tolerance", 0.005, "How far from float32's perplexity a policy may be.")
 flags.register_validator("tolerance", lambda value: value > 0, "--tolerance must be positive.")
 
@@ -94,7 +96,12 @@ def main(argv: list[str]) -> None:
     missed = {}
     for name, policy in policies.items():
         error = show(name, all_losses(autoprec.autocast(policy)(score), params, batches))
-        if not error <= FLAGS.tolerance:
+        if FLAGS.serve:
+            for bits in (None, "int8", "fp8"):
+                serve, weights = autoprec.for_inference(score, policy, bits)(params, batches[0])
+                size = sum(x.nbytes for x in jax.tree.leaves(weights)) / 2**20
+                show(f"  {bits or 'served'}, {size:.0f} MiB", all_losses(serve, weights, batches))
+        elif not error <= FLAGS.tolerance:
             missed[name] = policy
     for dtype in (jnp.bfloat16, jnp.float16):
         narrow = jax.tree.map(lambda weight, dtype=dtype: weight.astype(dtype), params)

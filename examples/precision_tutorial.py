@@ -17,7 +17,8 @@ PLOT = flags.DEFINE_string("plot", "formats.png", "Where to save the plot.")
 
 SIZE = 256
 FP8_RECIPES = ("fp8", "fp8_rowwise", "fp8_blockwise", "mxfp8")
-FORMATS = ("bf16x6", "bf16x3", "bf16", *FP8_RECIPES)
+QUANTISED = ("int8", *FP8_RECIPES, "nvfp4")
+FORMATS = ("bf16x6", "bf16x3", "bf16", *QUANTISED)
 MATMULS = ("output", "input gradient", "weight gradient")
 OUTLIERS = 10.0 ** np.arange(0, 8.5, 0.5)
 
@@ -47,12 +48,14 @@ def on_normal_data(x: np.ndarray, w: np.ndarray, g: np.ndarray) -> Curves:
     return {name: list(map(error, three_matmuls(name, x, w, g), exact)) for name in FORMATS}
 
 
-def with_outliers(x: np.ndarray, w: np.ndarray, g: np.ndarray, where: tuple) -> Curves:
+def with_outliers(
+    x: np.ndarray, w: np.ndarray, g: np.ndarray, where: tuple, names: tuple = FP8_RECIPES
+) -> Curves:
     """Lessons 2 and 3: enlarges `x[where]`, and measures the damage to everything else."""
     w = w.copy()
     w[0] = 0  # The first feature adds nothing to the output, and the first token is not measured.
     exact = x[1:].astype(np.float64) @ w
-    curves: Curves = {name: [] for name in FP8_RECIPES}
+    curves: Curves = {name: [] for name in names}
     for factor in OUTLIERS:
         spiked = x.copy()
         spiked[where] *= factor
@@ -74,11 +77,11 @@ def draw(normal: Curves, token: Curves, feature: Curves) -> Figure:
     bars.legend(loc="upper right", frameon=False)
 
     for axes, curves, what in ((left, token, "token"), (right, feature, "feature")):
-        for (name, curve), marker in zip(curves.items(), "osx+", strict=True):
+        for (name, curve), marker in zip(curves.items(), "^osx+d", strict=True):
             axes.loglog(OUTLIERS, curve, marker=marker, fillstyle="none", label=name)
-        axes.set(title=f"One outlying {what}", xlabel="size of the outliers", ylim=(0.02, 1.5))
+        axes.set(title=f"One outlying {what}", xlabel="size of the outliers", ylim=(0.006, 1.5))
     left.set_ylabel("relative error of the rest of the output")
-    left.legend(frameon=False)
+    left.legend(loc="upper left", frameon=False)
     return figure
 
 
@@ -100,23 +103,27 @@ def main(argv: list[str]) -> None:
         normal,
         "bf16 is one pass. More passes add the bits that it drops, until six match float32.\n"
         "The FP8 recipes are alike here, since three bits of mantissa set the error. Only fp8\n"
-        "gives up one of those bits, for more range in its gradients.",
+        "gives up one of those bits, for more range in its gradients. int8 spends all its bits\n"
+        "on digits, which suits normal data. nvfp4 has four bits, and noisier gradients because\n"
+        "it rounds them at random, to keep their mean right.",
     )
 
-    token, feature = with_outliers(x, w, g, np.s_[0, :]), with_outliers(x, w, g, np.s_[:, 0])
+    token, feature = (with_outliers(x, w, g, at, QUANTISED) for at in (np.s_[0, :], np.s_[:, 0]))
     sizes = [f"times {factor:.0e}" for factor in OUTLIERS[4::4]]
     report(
         "2. One token is far larger than the rest. Error of the other tokens",
         sizes,
         {name: curve[4::4] for name, curve in token.items()},
         "The largest value sets the scale, and pushes what shares that scale towards zero.\n"
-        "A scale for each row keeps the damage to one token.",
+        "A scale for each row keeps the damage to one token. The scales of nvfp4's blocks\n"
+        "have a limited range, under one scale for the tensor.",
     )
     report(
         "3. One feature is far larger than the rest. Error from the other features",
         sizes,
         {name: curve[4::4] for name, curve in feature.items()},
-        "Now every row has an outlier. Blocks lose only its neighbours: 128 features, or 32.",
+        "Now every row has an outlier. int8 has no exponent, so it fails first. Blocks lose\n"
+        "only the outlier's neighbours: 128 features, 32, or at first 16.",
     )
     try:
         draw(normal, token, feature).savefig(PLOT.value, dpi=100)

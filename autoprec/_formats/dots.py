@@ -39,7 +39,7 @@ def scaled_dot(
         out = _integer_dot(a, b, numbers)
     else:
         out = lax.dot_general(a, b, numbers, None, sum_dtype)
-    return _scale(_arrange(out, (*batch, *a_free, *b_free), out_axes), axes, lhs, rhs, dtype)
+    return _scale(arrange(out, (*batch, *a_free, *b_free), out_axes), axes, lhs, rhs, dtype)
 
 
 def block_dot(
@@ -71,7 +71,7 @@ def block_dot(
         preferred_element_type=sum_dtype,
     )
     out = out.reshape([sizes[name] for name in (*batch, *free)])
-    return _scale(_arrange(out, (*batch, *free), axes[2]), axes, lhs, rhs, dtype)
+    return _scale(arrange(out, (*batch, *free), axes[2]), axes, lhs, rhs, dtype)
 
 
 def _as_matrices(
@@ -85,7 +85,7 @@ def _as_matrices(
         x = join_blocks(x)[..., :rows, :]
         length = x.shape[-1]
         x = x.reshape(*(sizes[name] for name in names), length)
-        x = _arrange(x, (*names, "summed"), (*batch, *free, "summed"))
+        x = arrange(x, (*names, "summed"), (*batch, *free, "summed"))
         x = x.reshape(*x.shape[: len(batch)], math.prod(sizes[name] for name in free), length)
         return x.astype(dtype)
 
@@ -120,14 +120,14 @@ def _scale(
     out: jax.Array, axes: tuple[Axes, Axes, Axes], lhs: Operand, rhs: Operand, dtype: np.dtype
 ) -> jax.Array:
     factors = [
-        _arrange(operand.factor, names, axes[2])
+        arrange(operand.factor, names, axes[2])
         for operand, names in zip((lhs, rhs), axes[:2], strict=True)
         if operand.factor is not None
     ]
     return (out.astype(F32) * math.prod(factors) if factors else out).astype(dtype)
 
 
-def _arrange(x: jax.Array, names: Axes, wanted: Axes) -> jax.Array:
+def arrange(x: jax.Array, names: Axes, wanted: Axes) -> jax.Array:
     """Reorders the axes of `x` as `wanted`, dropping and adding axes of size 1."""
     kept = [name for name in names if name in wanted]
     x = lax.squeeze(x, [i for i, name in enumerate(names) if name not in wanted])

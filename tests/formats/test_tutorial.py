@@ -20,6 +20,10 @@ def test_the_lessons_hold_and_the_plot_draws(tmp_path, capsys):
     feature = tutorial.with_outliers(*data, np.s_[:, 0])
     assert feature["mxfp8"][-1] < feature["fp8_blockwise"][-1] < feature["fp8_rowwise"][-1]
 
+    others = tutorial.with_outliers(*data, np.s_[:, 0], ("int8", "nvfp4"))
+    assert others["int8"][0] < feature["fp8"][0] < others["nvfp4"][0]
+    assert others["int8"][4] > 5 * feature["fp8"][4]
+
     with flagsaver.as_parsed(plot=str(tmp_path / "plot.png")):
         tutorial.flags.FLAGS.mark_as_parsed()
         tutorial.main(["precision_tutorial.py"])

@@ -1,0 +1,97 @@
+"""Pytrees that hold more than arrays, and the plain ones that stand for them in a checkpoint."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+Path = tuple[str, ...]
+
+_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+
+
+class Outline(NamedTuple):
+    """A pytree without its arrays: its structure, its other leaves by position, and their paths."""
+
+    treedef: Any
+    static: dict[int, Any]
+    paths: list[Path]
+
+    def fill(self, arrays: Sequence[Any]) -> Any:
+        """Returns the pytree with these arrays."""
+        rest, positions = iter(arrays), range(self.treedef.num_leaves)
+        return self.treedef.unflatten(
+            self.static[i] if i in self.static else next(rest) for i in positions
+        )
+
+
+def split(tree: Any) -> tuple[list[Any], Outline]:
+    """Returns a pytree's arrays, and all else about it."""
+    pairs, treedef = jax.tree.flatten_with_path(tree)
+    static = {i: leaf for i, (_, leaf) in enumerate(pairs) if not isinstance(leaf, _ARRAYS)}
+    kept = [pair for i, pair in enumerate(pairs) if i not in static]
+    paths = [tuple(map(_word, path)) for path, _ in kept]
+    return [leaf for _, leaf in kept], Outline(treedef, static, paths)
+
+
+def plain(outline: Outline, items: Sequence[Any]) -> Any:
+    """Returns `items` in the outline's layout, with a dict for each node of a custom class."""
+
+    def convert(node: Any) -> Any:
+        if isinstance(node, _Slot):
+            return items[node]
+        pairs, treedef = jax.tree.flatten_with_path(node, lambda child: child is not node)
+        if jax.tree_util.treedef_is_leaf(treedef):
+            return None
+        if type(node) in (dict, list, tuple):
+            return jax.tree.unflatten(treedef, [convert(child) for _, child in pairs])
+        children = {_word(key): convert(child) for (key,), child in pairs}
+        return {word: child for word, child in children.items() if jax.tree.leaves(child)}
+
+    return convert(outline.fill(list(map(_Slot, range(len(items))))))
+
+
+class _Slot(int):
+    """Holds the place of an array."""
+
+
+class Schema:
+    """The paths and dtypes of the weights. Paths outlast a checkpoint, where node types may not."""
+
+    def __init__(self, paths: Sequence[Path], items: Sequence[Any]) -> None:
+        arrays, self._outline = split(list(items))
+        self._dtypes = {
+            (*paths[int(index)], *rest): x.dtype
+            for (index, *rest), x in zip(self._outline.paths, arrays, strict=True)
+        }
+
+    def read(self, weights: Any) -> list[Any]:
+        """Returns the items that `plain` laid out as `weights`."""
+        arrays, outline = split(weights)
+        found = dict(zip(outline.paths, arrays, strict=True))
+        for path, dtype in self._dtypes.items():
+            if path not in found:
+                problem = "is missing"
+            elif _canonical(found[path].dtype) != _canonical(dtype):
+                problem = f"is {found[path].dtype}, not {dtype}"
+            else:
+                continue
+            raise ValueError(
+                f"{name(path)} {problem}. Pass serve the weights that for_inference returned with "
+                "it, not the original parameters."
+            )
+        return self._outline.fill([found[path] for path in self._dtypes])
+
+
+def name(path: Path) -> str:
+    """Returns what a message calls the array at `path`."""
+    return repr("/".join(path)) if path else "the array"
+
+
+def _canonical(dtype: Any) -> Any:
+    return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
+
+
+def _word(key: Any) -> str:
+    return jax.tree_util.keystr((key,), simple=True)
