@@ -161,7 +161,7 @@ def run() -> None:
     model = llama_model.load(
         config, weights, functools.partial(shard, mesh, dtype, config.vocab_size)
     )
-    checksum = functools.reduce(lambda crc, w: zlib.crc32(w.tobytes(), crc), weights.values(), 0)
+    checksum = sum(zlib.crc32(weight.tobytes()) for weight in weights.values())
     del weights
     add_adapters(model, FLAGS.rank, nnx.Rngs(FLAGS.seed))
     graphdef, adapters, frozen = nnx.split(model, nnx.LoRAParam, ...)
