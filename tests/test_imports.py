@@ -39,7 +39,6 @@ def imports(package):
     return graph
 
 
-@pytest.mark.xfail(reason="The files of _cast import one another.")
 def test_there_is_no_circle():
     graphlib.TopologicalSorter(imports(PACKAGE)).prepare()  # Raises a CycleError that names one.
 

@@ -131,14 +131,22 @@ class Call:
             return "the function's first result is not floating-point"
         return ""
 
-    def forward(self, policy: Policy | None, matmul: Any = None) -> Program:
-        """Traces the function under `policy`, with `matmul` in place of each format's `run`."""
-        run = self._under(policy, matmul)
+    def forward(self, policy: Policy | None, matmul: Any = None, *, plain: bool = False) -> Program:
+        """Traces the function.
+
+        Args:
+            policy: What it runs under, or None for its own blocks.
+            matmul: Stands in for each format's `run`.
+            plain: Whether to turn off the rewrites, in every block and module.
+        """
+        run = self._under(policy, matmul, plain)
         return _trace(lambda *arrays: run(arrays), self.arrays)
 
-    def with_backward(self, policy: Policy | None, matmul: Any = None) -> Program:
-        """Traces the function, and adds the gradient of its first result times a loss scale."""
-        run = self._under(policy, matmul)
+    def with_backward(
+        self, policy: Policy | None, matmul: Any = None, *, plain: bool = False
+    ) -> Program:
+        """Like `forward`, and adds the gradient of the first result times a loss scale."""
+        run = self._under(policy, matmul, plain)
 
         def both(*inputs: Any) -> list[list[Any]]:
             *arrays, scale = inputs
@@ -164,12 +172,10 @@ class Call:
                 "forward pass alone."
             ) from error
 
-    def _under(self, policy: Policy | None, matmul: Any) -> Callable[[Any], list[list[Any]]]:
-        fn, override = self._fn, None
-        if policy is not None and self.wrapper is not None:
-            override = _Replace(self.wrapper, policy)
-        elif policy is not None:
-            fn = context.autocast(policy)(fn)
+    def _under(self, policy: Policy | None, matmul: Any, plain: bool) -> Callable[..., Any]:
+        wrapper = policy and self.wrapper
+        fn = context.autocast(policy)(self._fn) if policy and not wrapper else self._fn
+        override = _Replace(wrapper, policy, plain)
         return functools.partial(self._run, fn, override=override, matmul=matmul)
 
     def _run(self, fn: Callable[..., Any], arrays: Sequence[Any], **hooks: Any) -> list[list[Any]]:
@@ -184,11 +190,18 @@ class Call:
 class _Replace:
     """Swaps the policy of the outermost blocks. Equal swaps share JAX's caches."""
 
-    old: Policy
-    new: Policy
+    old: Policy | None
+    new: Policy | None
+    plain: bool
 
     def __call__(self, policy: Policy, depth: int) -> Policy:
-        return self.new if (policy, depth) == (self.old, 0) else policy
+        policy = self.new if self.new and (policy, depth) == (self.old, 0) else policy
+        return _without_rewrites(policy) if self.plain else policy
+
+
+def _without_rewrites(policy: Policy) -> Policy:
+    rules = [(k, _without_rewrites(v) if isinstance(v, Policy) else v) for k, v in policy.modules]
+    return dataclasses.replace(policy, modules=tuple(rules), recompute=False, attention="written")
 
 
 def _trace(fn: Callable[..., list[list[Any]]], arrays: Sequence[Any]) -> Program:

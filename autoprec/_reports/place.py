@@ -84,6 +84,8 @@ class Place:
                 shared = tuple(self._replaced(stack[:index], entry.name))
             elif isinstance(entry.name, Label) and int(entry.name) < len(shared or ()):
                 here = (shared or ())[int(entry.name)]
+        if mark is not None and mark.ran_in:
+            shared = shared or ()  # Matmuls of one shape share a trace too.
         if mark is not None and mark.reason == marks.WHOLE:
             shared = shared or ()  # JAX's own functions have their first caller's tracebacks.
             if not _jax.bodies(eqn):

@@ -60,6 +60,19 @@ def is_matmul(eqn: JaxprEqn) -> bool:
     return (plain or eqn.primitive is matmul_p) and is_inexact(eqn.outvars[0].aval)
 
 
+def unwrapped(eqn: JaxprEqn) -> JaxprEqn:
+    """Returns the one dot or convolution that a multi-pass or FP8 matmul stands for, or `eqn`."""
+    if eqn.primitive is not matmul_p:
+        return eqn
+    # Any before the last prepare its operands.
+    return list(filter(is_matmul, _jax.walk(eqn.params["jaxpr"], programs)))[-1]
+
+
+def holds_matmul(eqn: JaxprEqn) -> bool:
+    """Returns whether `eqn` runs a program with a matmul in it."""
+    return any(is_matmul(inner) for body in programs(eqn) for inner in _jax.walk(body, programs))
+
+
 def is_arithmetic(eqn: JaxprEqn) -> bool:
     """Returns whether `eqn` computes with floats, rather than casting or moving them."""
     kind = safety.lookup(eqn.primitive.name).kind

@@ -11,6 +11,7 @@ from autoprec._policy.policy import Policy
 from autoprec._reports.audit import matmuls, ranges, search
 from autoprec._reports.audit.clock import OutOfTime
 from autoprec._reports.audit.trials import Outcome, Tolerance, Trials
+from autoprec._reports.audit.watch import Overflow
 from autoprec._reports.visits import is_arithmetic, is_short_float
 
 _MARGIN = 4  # Other batches have larger gradients than the audited one.
@@ -63,7 +64,7 @@ def find_policy(
         """A layer that has left fp16 no longer holds the scale down."""
         return scale or (recommended_scale(trials, choice) if trials.differentiates else 1.0)
 
-    layers, ruled = _layers(trials, base, trials.run(base, scale_for({})))
+    layers, ruled = _layers(trials, base, trials.first_overflow(base, scale_for({})))
     candidate = functools.partial(search.with_rules, base, layers=layers, ruled=ruled)
     try_bf16 = base.compute not in ("f32", "bf16", "bf16x3", "bf16x6")
 
@@ -71,7 +72,7 @@ def find_policy(
         runs.add(policy := candidate(choice))
         best = f"the best so far widens {min(map(len, passed))}" if passed else "none has passed"
         clock.stage = f"policy {len(runs)} widens {len(choice)} of {len(layers)} layers; {best}"
-        outcome = trials.run(policy, scale_for(choice))
+        outcome = trials.run(policy, scale_for(choice), plain=bool(choice))
         if tolerance.allows(outcome) and choice not in passed:
             passed.append(choice)
         return tolerance.allows(outcome, share)
@@ -80,8 +81,8 @@ def find_policy(
         nonlocal timed_out
         everything = dict.fromkeys(layers, "f32")
         try:
-            # XLA's fusions round a little differently. If that tips an answer over the
-            # tolerance, search again with room to spare.
+            # Rewrites and XLA's fusions round a little differently. If that tips an answer over
+            # the tolerance, search again with room to spare.
             for share in _TIGHTENINGS:
                 with clock.budget(seconds):
                     check = functools.partial(passes, share=share)
@@ -102,11 +103,13 @@ def find_policy(
     return Advice(timed_out=timed_out)
 
 
-def _layers(trials: Trials, policy: Policy, outcome: Outcome) -> tuple[list[Path], set[Path]]:
+def _layers(
+    trials: Trials, policy: Policy, overflow: Overflow | None
+) -> tuple[list[Path], set[Path]]:
     """Returns the modules with narrow arithmetic, the worst first, and those under a rule."""
     harm: dict[Path, float] = {}
     ruled = set()
-    for eqn, _, place, _ in trials.program(policy).visits:
+    for eqn, _, place, _ in trials.call.forward(policy, plain=True).visits:
         mark = place.mark
         if mark is None or place.backward or not is_arithmetic(eqn):
             continue
@@ -117,5 +120,5 @@ def _layers(trials: Trials, policy: Policy, outcome: Outcome) -> tuple[list[Path
     for measured in trials.reference.matmuls.values():
         if measured.place.path in harm:
             harm[measured.place.path] += matmuls.harm(measured)
-    first = outcome.overflow.module if outcome.overflow else None
+    first = overflow.module if overflow else None
     return sorted(harm, key=lambda path: ("/".join(path) != first, -harm[path])), ruled

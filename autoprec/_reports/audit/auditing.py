@@ -89,7 +89,7 @@ def audit(
                 "Audit the loss function itself, or leave loss_scale out."
             )
         trials.clock.stage = "running the audited policy"
-        trials.run(audited, scale or 1.0)
+        trials.first_overflow(audited, scale or 1.0)
         advice = find_policy(trials, audited, bounds, scale, seconds) if searches else Advice()
         notes = _notes(trials, explain_forward_only=argnums is not None)
         report = _report(trials, audited, scale or 1.0, bounds, advice)
@@ -130,7 +130,7 @@ def _report(
         for key, measured in reference.matmuls.items()
     }
     backward = (rows[key] for key in reference.backward_order)
-    overflow = outcome.overflow or _float32_overflow(trials)
+    overflow = trials.first_overflow(policy, scale) or _float32_overflow(trials)
     if overflow and trials.differentiates and not overflow.backward:
         overflow = _with_true_pass(overflow, trials.call, policy)
     return Audit(
@@ -163,7 +163,7 @@ def _float32_overflow(trials: Trials) -> Overflow | None:
 
 def _with_true_pass(overflow: Overflow, call: Call, policy: Policy) -> Overflow:
     """JAX computes part of each derivative, such as a square root's, beside the forward ops."""
-    forward = call.forward(dataclasses.replace(policy, recompute=False)).visits
+    forward = call.forward(policy, plain=True).visits
     ops = {(visit.eqn.primitive.name, visit.place.source) for visit in forward}
     is_cast = overflow.op == "convert_element_type"
     in_forward = is_cast or (overflow.op, overflow.source) in ops

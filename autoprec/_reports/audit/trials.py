@@ -81,11 +81,10 @@ class Trials:
         self.differentiates = not self.why_forward_only
         self._arrays = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in call.arrays]
         self._outcomes: dict[Any, Outcome] = {}
-        self._latest: tuple[Policy, Program] | None = None
 
         clock.stage = "measuring each matmul in float32"
         with kernels.UNCAST(True):
-            probed = self._trace(_without_recompute(policy), probed_matmul)
+            probed = self._trace(policy, probed_matmul, plain=True)
         self.reference = Reference(clock)
         self._expected = _grouped(probed, self.reference.run(probed.jaxpr, self._inputs(1)))
         if self.differentiates:
@@ -95,18 +94,17 @@ class Trials:
         else:
             self.is_finite = all(_is_finite_or_masked(x) for xs in self._expected for x in xs)
 
-    def program(self, policy: Policy) -> Program:
-        """Returns the call as traced under `policy`."""
-        if self._latest is None or self._latest[0] != policy:
-            self._latest = policy, self._trace(_without_recompute(policy))
-        return self._latest[1]
+    def run(
+        self, policy: Policy, scale: float, *, compiled: bool = False, plain: bool = False
+    ) -> Outcome:
+        """Runs under `policy`: op by op while watching for overflows, or else under jit.
 
-    def run(self, policy: Policy, scale: float, *, compiled: bool = False) -> Outcome:
-        """Runs under `policy`: op by op while watching for overflows, or else under jit."""
-        key = policy, scale, compiled
+        A `plain` run has no rewrites. It differs by roundings, and is quicker to trace.
+        """
+        key = policy, scale, compiled, plain
         if key not in self._outcomes:
             self.clock.tick()
-            program = self._trace(policy) if compiled else self.program(policy)
+            program = self._trace(policy, plain=plain)
             watcher = Watcher(self.clock, self.reference.overflows)
             if compiled:
                 outputs = jax.jit(jaxpr_as_fun(program.jaxpr))(*self._inputs(scale))
@@ -122,18 +120,20 @@ class Trials:
             self._outcomes[key] = Outcome(error, gradient_error, absolute, watcher.unexpected)
         return self._outcomes[key]
 
-    def _trace(self, policy: Policy, matmul: Any = None) -> Program:
+    def first_overflow(self, policy: Policy, scale: float) -> Overflow | None:
+        """Rewrites move and merge ops, so a plain run says best where the trouble starts."""
+        outcome = self.run(policy, scale)
+        if outcome.overflow is None and math.isfinite(outcome.worst):
+            return None
+        return self.run(policy, scale, plain=True).overflow or outcome.overflow
+
+    def _trace(self, policy: Policy, matmul: Any = None, *, plain: bool = False) -> Program:
         if self.differentiates:
-            return self.call.with_backward(policy, matmul or run_first_step)
-        return self.call.forward(policy, matmul)
+            return self.call.with_backward(policy, matmul or run_first_step, plain=plain)
+        return self.call.forward(policy, matmul, plain=plain)
 
     def _inputs(self, scale: float) -> list[Any]:
         return [*self._arrays, np.float32(scale)] if self.differentiates else self._arrays
-
-
-def _without_recompute(policy: Policy) -> Policy:
-    """It changes no value, and takes most of the time to trace."""
-    return dataclasses.replace(policy, recompute=False)
 
 
 def _why_forward_only(call: Call) -> str:

@@ -13,7 +13,7 @@ from autoprec._reports.audit.clock import Clock
 from autoprec._reports.audit.interpreter import Interpreter
 from autoprec._reports.place import Place
 from autoprec._reports.render import dtype_name
-from autoprec._reports.visits import is_inexact, is_short_float
+from autoprec._reports.visits import is_inexact, is_short_float, unwrapped
 
 _ELEMENTWISE = (safety.POINTWISE, safety.SUM, safety.LINEAR, safety.CAST)
 
@@ -57,14 +57,13 @@ class Watcher(Interpreter):
     def apply(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
         self._clock.tick()
         results = self.compute(eqn, place, args)
-        name = eqn.primitive.name
-        if self.unexpected or not (bad := _spoilt_result(name, args, results)):
+        if self.unexpected or not (bad := _spoilt_result(eqn.primitive.name, args, results)):
             return results
-        dtype = dtype_name(bad[0].dtype)
+        name, dtype = unwrapped(eqn).primitive.name, dtype_name(bad[0].dtype)
         found = Overflow(name, dtype, place.module, place.source, place.iteration, place.backward)
         self.overflows.append(found)
-        # The backward pass repeats forward ops, and not the same ones under every policy.
-        repeated = place.recomputed and not is_short_float(bad[0])
+        # The backward pass and rewrites repeat float32 ops, which the float32 run knows only once.
+        repeated = (place.recomputed or place.notes) and not is_short_float(bad[0])
         if self._expected is not None and _identity(found) not in self._expected and not repeated:
             self.unexpected = found
         return results

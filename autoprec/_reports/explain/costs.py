@@ -6,17 +6,8 @@ from typing import Any
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from autoprec import _jax
-from autoprec._formats.primitive import matmul_p
 from autoprec._reports.place import Place
-from autoprec._reports.visits import TOP, devices, is_matmul, programs
-
-
-def unwrapped(eqn: JaxprEqn) -> JaxprEqn:
-    """Returns the one dot or convolution that a multi-pass or FP8 matmul stands for, or `eqn`."""
-    if eqn.primitive is not matmul_p:
-        return eqn
-    # Any before the last prepare its operands.
-    return list(filter(is_matmul, _jax.walk(eqn.params["jaxpr"], programs)))[-1]
+from autoprec._reports.visits import TOP, devices, is_matmul, programs, unwrapped
 
 
 def flops(eqn: JaxprEqn) -> int:

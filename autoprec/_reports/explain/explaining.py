@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from autoprec import _jax
 from autoprec._formats.registry import format_for
+from autoprec._policy import uses
 from autoprec._policy.policy import Policy, PolicyLike, get_policy
 from autoprec._reports.call import ArgNums, Call, NotDifferentiable, Program, check_arguments
 from autoprec._reports.explain import costs
 from autoprec._reports.explain.explanation import Explanation, Hazard, OpReport, Remark
 from autoprec._reports.explain.hazards import find_hazards
 from autoprec._reports.explain.hidden import find_hidden
+from autoprec._reports.explain.rewrites import find_duplicates, find_notes
 from autoprec._reports.render import dtype_name
-from autoprec._reports.visits import Visit, is_arithmetic, is_inexact, is_matmul, programs
+from autoprec._reports.visits import (
+    Visit,
+    holds_matmul,
+    is_arithmetic,
+    is_inexact,
+    is_matmul,
+    unwrapped,
+)
 
 
 def explain(
@@ -24,8 +32,8 @@ def explain(
 
     It traces `fn` and runs nothing, so any array may be a `jax.ShapeDtypeStruct`. The report
     prints as a table, shows as HTML in a notebook, and holds its data in `ops`, `matmul_flops`,
-    `narrow_share`, `wide_matmuls`, `hazards` and `saved_bytes`. To see the backward pass in the
-    table too, explain a gradient.
+    `narrow_share`, `wide_matmuls`, `fallbacks`, `hidden`, `hazards`, `rewrites`, `declined`,
+    `duplicates` and `saved_bytes`. To see the backward pass in the table too, explain a gradient.
 
     Args:
         fn: Any function that JAX can trace, with or without autocast in it.
@@ -45,46 +53,56 @@ def explain(
         call = Call(fn, args, kwargs, argnums)
         program = call.forward(chosen)
         visits = program.visits
-        saved, why_not = _saved_bytes(call, program, chosen)
-        hazards = (
-            Hazard(
-                kind, v.eqn.primitive.name, dtype_name(dtype), v.place.module, v.place.source, why
-            )
-            for v, kind, dtype, why in find_hazards(visits)
-        )
-        hidden = (
-            Remark(v.eqn.primitive.name, v.place.module, v.place.source, why)
-            for v, why in find_hidden(visits)
-        )
+        whole, why_not = _with_backward(call, program, chosen)
+        both = visits if whole is None or whole is program else [*visits, *whole.visits]
+
+        def noted(kind: str) -> tuple[Remark, ...]:
+            return _remarks((v, note.name, note.reason) for v, note in find_notes(both, kind))
+
         return Explanation(
             ops=tuple(_op(visit) for visit in visits if is_arithmetic(visit.eqn)),
             fallbacks=tuple(_op(visit) for visit in visits if _fell_back(visit)),
-            hazards=tuple(dict.fromkeys(hazards)),
-            hidden=tuple(dict.fromkeys(hidden)),
-            saved_bytes=saved,
+            hazards=tuple(dict.fromkeys(_hazards(visits))),
+            hidden=_remarks((v, v.eqn.primitive.name, why) for v, why in find_hidden(visits)),
+            rewrites=noted("fired"),
+            declined=noted("declined"),
+            duplicates=_remarks(find_duplicates(visits)),
+            saved_bytes=costs.saved_bytes(whole.jaxpr.jaxpr) if whole else None,
             notes=(*_notes(visits), *([why_not] if why_not and argnums is not None else [])),
         )
 
     return explained
 
 
-def _saved_bytes(call: Call, forward: Program, policy: Policy | None) -> tuple[int | None, str]:
-    """Returns the bytes, or None and the reason."""
+def _with_backward(
+    call: Call, forward: Program, policy: Policy | None
+) -> tuple[Program | None, str]:
+    """Returns the program with its backward pass, or None and the reason."""
     if forward.has_backward:
-        return costs.saved_bytes(forward.jaxpr.jaxpr), ""
+        return forward, ""
     if why := call.why_no_backward(forward):
         return None, f"Saved bytes are unknown, since {why}."
     try:
-        return costs.saved_bytes(call.with_backward(policy).jaxpr.jaxpr), ""
+        return call.with_backward(policy), ""
     except NotDifferentiable as error:
         return None, f"Saved bytes are unknown. {error}"
+
+
+def _remarks(found: Iterable[tuple[Visit, str, str]]) -> tuple[Remark, ...]:
+    remarks = (Remark(name, v.place.module, v.place.source, why) for v, name, why in found)
+    return tuple(dict.fromkeys(remarks))
+
+
+def _hazards(visits: Sequence[Visit]) -> Iterator[Hazard]:
+    for (eqn, _, place, _), kind, dtype, why in find_hazards(visits):
+        yield Hazard(kind, eqn.primitive.name, dtype, place.module, place.source, why)
 
 
 def _fell_back(visit: Visit) -> bool:
     mark = visit.place.mark
     if not (is_matmul(visit.eqn) and mark and mark.policy) or mark.ran_in in ("", "f32"):
         return False
-    return mark.ran_in != format_for(mark.policy.compute).name
+    return mark.ran_in != format_for(mark.policy.compute).name and mark.use != uses.SPECTRUM.name
 
 
 def _op(visit: Visit) -> OpReport:
@@ -94,9 +112,9 @@ def _op(visit: Visit) -> OpReport:
     name, narrow, flops = dtype_name(dtype), dtype.itemsize <= 2, costs.flops(eqn) * visit.count
     if is_matmul(eqn) and mark and mark.ran_in:
         name = mark.ran_in
-    narrow = narrow or costs.unwrapped(eqn) is not eqn
+    narrow = narrow or unwrapped(eqn) is not eqn
     return OpReport(
-        name=costs.unwrapped(eqn).primitive.name,
+        name=unwrapped(eqn).primitive.name,
         module=place.module,
         source=place.source,
         dtype=name,
@@ -104,6 +122,7 @@ def _op(visit: Visit) -> OpReport:
         rule=mark.rule if mark else "",
         reason=mark.reason if mark else "it is outside any autocast block",
         module_rule=mark.origin if mark else "",
+        use=mark.use if mark and is_matmul(eqn) else "",
         backward=place.backward,
         is_matmul=is_matmul(eqn),
         is_narrow=narrow,
@@ -111,9 +130,6 @@ def _op(visit: Visit) -> OpReport:
 
 
 def _notes(visits: Sequence[Visit]) -> Iterator[str]:
-    def holds_matmul(eqn: Any) -> bool:
-        return any(is_matmul(e) for body in programs(eqn) for e in _jax.walk(body, programs))
-
     loops = {v.eqn.primitive.name for v in visits if _is_dynamic(v.eqn) and holds_matmul(v.eqn)}
     if "while" in loops:
         yield "A while loop's FLOPs count once, since its length depends on the data."

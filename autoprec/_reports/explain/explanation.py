@@ -36,6 +36,7 @@ class OpReport:
         rule: The safety list's rule that decided it, or "" outside autocast.
         reason: Why it got that rule and dtype.
         module_rule: The module rule in force, or "".
+        use: The rule by use that changed a matmul, such as `"router"`, or "".
         backward: Whether it runs in the backward pass.
         is_matmul: Whether it is a dot or a convolution.
         is_narrow: Whether its operands have at most 16 bits.
@@ -49,6 +50,7 @@ class OpReport:
     rule: str
     reason: str
     module_rule: str
+    use: str
     backward: bool
     is_matmul: bool
     is_narrow: bool
@@ -56,7 +58,10 @@ class OpReport:
 
 @dataclasses.dataclass(frozen=True)
 class Hazard:
-    """Sensitive maths in 16 bits: a "softmax", "sum", "running total" or other "sensitive op"."""
+    """Sensitive maths in 16 bits: a "softmax", "sum", "running total" or other "sensitive op".
+
+    Where a rule by use saw a risk and could not act, the `kind` is the name of that rule.
+    """
 
     kind: str
     name: str
@@ -85,6 +90,9 @@ class Explanation(render.Shown):
         fallbacks: The narrow matmuls that the policy's format declined, as FP8 does small ones.
         hazards: Sensitive maths that runs in 16 bits.
         hidden: The calls that hold float32 matmuls which autocast cannot reach.
+        rewrites: The rewrites that fired, in either pass.
+        declined: Those that found their pattern, and left it as written.
+        duplicates: Those whose written-out copy runs too.
         saved_bytes: What the forward pass keeps for the backward pass, besides its arguments;
             None if there can be no backward pass.
         notes: What the figures leave out.
@@ -94,6 +102,9 @@ class Explanation(render.Shown):
     fallbacks: tuple[OpReport, ...]
     hazards: tuple[Hazard, ...]
     hidden: tuple[Remark, ...]
+    rewrites: tuple[Remark, ...]
+    declined: tuple[Remark, ...]
+    duplicates: tuple[Remark, ...]
     saved_bytes: int | None
     notes: tuple[str, ...]
 
@@ -126,12 +137,17 @@ class Explanation(render.Shown):
         if self.saved_bytes is not None:
             saved = render.bytes_text(self.saved_bytes)
             blocks.append(Span(f"Saved for the backward pass: {saved}"))
+        by_use = (op for op in self.ops if op.use and op.is_narrow)
         return [
             *blocks,
-            *_findings((("Wide matmul", op) for op in self.wide_matmuls), WARN),
-            *_findings(((f"Hidden matmul ({call.name})", call) for call in self.hidden), WARN),
-            *_findings(((f"{op.dtype} matmul", op) for op in self.fallbacks), ""),
-            *_findings(((f"{h.dtype} {h.kind} ({h.name})", h) for h in self.hazards), BAD),
+            *_findings("Rewrite {.name}", self.rewrites, ""),
+            *_findings("No rewrite {.name}", self.declined, ""),
+            *_findings("Duplicate {.name}", self.duplicates, WARN),
+            *_findings("Rule {.use}", by_use, ""),
+            *_findings("Wide matmul", self.wide_matmuls, WARN),
+            *_findings("Hidden matmul ({.name})", self.hidden, WARN),
+            *_findings("{.dtype} matmul", self.fallbacks, ""),
+            *_findings("{0.dtype} {0.kind} ({0.name})", self.hazards, BAD),
             *(Span(note, QUIET) for note in self.notes),
         ]
 
@@ -171,15 +187,16 @@ def _rules(ops: Sequence[OpReport]) -> str:
     """A module rule outranks the safety list, whose `keep` is worth a mention only by itself."""
     if origins := sorted({op.module_rule for op in ops} - {""}):
         return "rule for " + ", ".join(origins)
-    rules = {op.rule or "as written" for op in ops}
+    rules = {op.use or op.rule or "as written" for op in ops}
     return ", ".join(sorted(rules - {"keep"} or rules, reverse=True))
 
 
-def _findings(items: Iterable[tuple[str, OpReport | Hazard | Remark]], tone: str) -> list[Span]:
+def _findings(template: str, items: Iterable[OpReport | Hazard | Remark], tone: str) -> list[Span]:
     """Returns one line for each finding and reason, with the places that have it."""
     found: dict[tuple[str, str], dict[str, dict[str, None]]] = defaultdict(dict)
-    for what, item in items:
-        found[what, item.reason].setdefault(os.path.basename(item.source), {})[item.module] = None
+    for item in items:
+        by_source = found[template.format(item), item.reason]
+        by_source.setdefault(os.path.basename(item.source), {})[item.module] = None
     lines = []
     for (what, reason), sources in found.items():
         places = [

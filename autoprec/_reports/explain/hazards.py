@@ -8,12 +8,14 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from autoprec import _jax
 from autoprec._policy import safety
+from autoprec._reports.explain.rewrites import find_notes
+from autoprec._reports.render import dtype_name
 from autoprec._reports.visits import Visit, is_short_float
 
 SOFTMAX, SUM, RUNNING_TOTAL, SENSITIVE = "softmax", "sum", "running total", "sensitive op"
 
 
-def find_hazards(visits: Sequence[Visit]) -> Iterator[tuple[Visit, str, Any, str]]:
+def find_hazards(visits: Sequence[Visit]) -> Iterator[tuple[Visit, str, str, str]]:
     """Yields each hazardous equation with its kind, its 16-bit dtype and what goes wrong."""
     flow = functools.cache(_Flow)
     totals: dict[int, Any] = {}
@@ -25,9 +27,13 @@ def find_hazards(visits: Sequence[Visit]) -> Iterator[tuple[Visit, str, Any, str
         is_sensitive = entry.rule == safety.FULL and name != "add_any"
         if id(eqn) in totals:
             why = "a loop carries it in 16 bits, where it stops growing or overflows"
-            yield visit, RUNNING_TOTAL, totals[id(eqn)], why
+            yield visit, RUNNING_TOTAL, dtype_name(totals[id(eqn)]), why
         elif is_sensitive and (found := _judge(visit, entry, flow(visit.jaxpr))):
-            yield visit, *found
+            yield visit, found[0], dtype_name(found[1]), found[2]
+    for visit, note in find_notes(visits, "hazard"):
+        mark = visit.place.mark
+        if mark and mark.policy and not visit.place.backward:
+            yield visit, note.name, dtype_name(mark.policy.compute_dtype), note.reason
 
 
 class _Flow:

@@ -8,6 +8,7 @@ from jax.extend.core import JaxprEqn
 
 from autoprec import _jax
 from autoprec._cast.marks import last_mark
+from autoprec._cast.misses import ORDINARY_PRECISIONS
 from autoprec._cast.values import dtype_of
 from autoprec._formats.primitive import matmul_p
 from autoprec._policy import safety
@@ -15,10 +16,10 @@ from autoprec._policy.dtypes import F32
 from autoprec._reports.visits import Visit, is_inexact, is_matmul, programs
 
 _LOWERED_MATMUL = re.compile(r"stablehlo\.(?:dot_general|convolution)(?!.*HIGH).*xf32>")
-_OPAQUE = ("call_exported", "call_hi_primitive")
+_OPAQUE = ("call_exported", _jax.HIJAX)
 _HIDDEN = (
-    "autocast cannot enter it, so its matmuls stay float32. To narrow them, put a block inside its "
-    "function, or wrap the call in autoprec.cast_inputs"
+    "autocast cannot enter it, so its matmuls stay float32. If they may be narrow, put a block "
+    "inside its function, or wrap the call in autoprec.cast_inputs"
 )
 
 
@@ -47,7 +48,7 @@ def _could_be_narrow(eqn: JaxprEqn) -> bool:
     precision = eqn.params.get("precision")
     sides = precision if type(precision) is tuple else (precision,)
     is_wide = is_matmul(eqn) and any(dtype_of(var.aval) == F32 for var in eqn.invars[:2])
-    return is_wide and all(side in (None, jax.lax.Precision.DEFAULT) for side in sides)
+    return is_wide and all(side in ORDINARY_PRECISIONS for side in sides)
 
 
 def _opaque(eqn: JaxprEqn) -> str:
