@@ -23,7 +23,7 @@ TIME_VENV := $(if $(OWN_GPU),,$(VENVS)/$(if $(GPU),gpu,time)/installed)
 TIME_PYTHON := $(if $(OWN_GPU),"$(PYTHON)",$(dir $(TIME_VENV))bin/python)
 endif
 
-.PHONY: help demo test test-torchao test-libraries test-h100 test-gpu lint bench bench-time check-costs clean
+.PHONY: help demo test test-attention test-torchao test-libraries test-h100 test-gpu lint bench bench-time check-costs clean
 .PRECIOUS: $(VENVS)/%/installed
 
 help:  ## List the targets
@@ -34,6 +34,9 @@ demo: $(VENVS)/demo/installed  ## Train a small GPT in mixed precision
 
 test: $(VENVS)/test/installed  ## Run the tests and the doctests
 	$(<D)/bin/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+test-attention: $(VENVS)/test/installed  ## Try every spelling of attention on every route
+	$(<D)/bin/python -m pytest -q -n 2 tests/rewrites/attention/exhaustive.py $(ARGS)
 
 test-torchao: $(VENVS)/torchao/installed  ## Compare FP8, int8 and the benchmark with torch
 	$(<D)/bin/python -m pytest -q tests/formats/test_torchao.py tests/benchmarks/test_models.py $(ARGS)

@@ -3,8 +3,10 @@
 JAX has no public form of these yet. Each can go when `jax.extend` gains one.
 """
 
+from autoprec._jax.cudnn import *
 from autoprec._jax.hardware import *
 from autoprec._jax.jaxprs import *
+from autoprec._jax.lowering import *
 from autoprec._jax.ops import *
 from autoprec._jax.rules import *
 from autoprec._jax.source import *

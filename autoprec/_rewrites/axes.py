@@ -184,7 +184,7 @@ class Plan:
 
     Attributes:
         sources: The values that blocks are taken from. One may appear with several layouts.
-        counted: The cut axes along which an iota counts.
+        counted: The cut axes along which an iota counts, or a literal array runs.
     """
 
     def __init__(
@@ -207,6 +207,8 @@ class Plan:
             for atom, layout in pairs:
                 if isinstance(atom, Var):
                     demands[atom][layout] = None
+                else:
+                    self.counted.update(axes_of(layout))
 
         ask(self._wanted)
         for eqn in reversed(self._jaxpr.eqns):
@@ -424,15 +426,17 @@ def block_aval(aval: Any, layout: Layout, block: Block) -> Any:
     return aval.update(shape=shape, sharding=links.fitted(aval.sharding, shape))
 
 
-def flat(closed: Any) -> Any:
-    """Returns a jaxpr with its jits inlined."""
+def flat(closed: Any, also: Callable[[JaxprEqn], bool] = lambda eqn: False) -> Any:
+    """Returns a jaxpr with its jits inlined, and any `custom_jvp` calls that `also` picks."""
     jaxpr = _jax.split_closed(closed)[0]
-    if not any(eqn.primitive.name == _jax.JIT for eqn in jaxpr.eqns):
+    if not any(eqn.primitive.name == _jax.JIT or also(eqn) for eqn in jaxpr.eqns):
         return closed
 
     def apply(eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
         if _jax.is_plain_jit(eqn.primitive, eqn.params):
             return _jax.evaluate(eqn.params["jaxpr"], args, apply)
+        if also(eqn):
+            return _jax.evaluate(eqn.params["call_jaxpr"], args, apply)
         return _jax.bind(eqn, args)
 
     return _jax.trace(lambda *xs: _jax.evaluate(closed, xs, apply), [v.aval for v in jaxpr.invars])

@@ -1,0 +1,130 @@
+"""What a program is being compiled for, and values typed for its mesh."""
+
+import concurrent.futures
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import dtypes, lax
+from jax._src import ad_util, core, dispatch, sharding_impls
+from jax._src.interpreters import partial_eval as pe
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
+from jax.interpreters import mlir
+
+from autoprec._jax.jaxprs import split_closed
+
+
+class Target(NamedTuple):
+    """Where an op will run.
+
+    Attributes:
+        platform: Such as `"cpu"` or `"cuda"`.
+        devices: How many devices the compiler may still shard it over.
+        takes_kernels: Whether a library's kernel can be called, and told how to shard.
+    """
+
+    platform: str
+    devices: int
+    takes_kernels: bool
+
+
+def lower_by_target(primitive: Primitive, fn: Callable[..., Sequence[Any]]) -> None:
+    """Makes a primitive of several results run as `fn(target, *operands, **params)`."""
+
+    def lower(platform: str | None, ctx: Any, *operands: Any, **params: Any) -> Any:
+        module, axes = ctx.module_context, ctx.module_context.axis_context
+        if isinstance(axes, sharding_impls.SPMDAxisContext):
+            sizes = (n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
+            devices, named = math.prod(sizes), False
+        else:
+            devices = axes.num_devices
+            mesh = axes.abstract_mesh if axes.device_assignment else None
+            named = mesh is not None and not (mesh.explicit_axes and mesh.auto_axes)
+        kernels = (devices == 1 or named) and not module.lowering_parameters.for_export
+        target = Target(platform or (ctx.platforms or module.platforms)[0], devices, kernels)
+        return mlir.lower_fun(functools.partial(fn, target))(ctx, *operands, **params)
+
+    primitive.def_impl(functools.partial(dispatch.apply_primitive, primitive))
+    mlir.register_lowering(primitive, functools.partial(lower, None))
+    mlir.register_lowering(primitive, functools.partial(lower, "cuda"), platform="cuda")
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def evaluate_now(fn: Callable[[], Any]) -> Any:
+    """Returns `fn()` as NumPy arrays, on one device, whatever is being traced or lowered."""
+    x64 = jax.config.jax_enable_x64
+
+    def run() -> Any:  # A new thread has no trace, no mesh and no autocast block.
+        with jax.enable_x64(x64), jax.debug_infs(False), jax.debug_nans(False):
+            return jax.device_get(jax.jit(fn)())
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(run).result()
+
+
+def without_mesh(closed: Any) -> Any:
+    """Returns a flat jaxpr with the same variables, whose ops shard nothing. See `evaluate_now`."""
+
+    def bare(eqn: Any) -> Any:
+        if eqn.primitive.name in ("pvary", "reshard", "sharding_constraint"):
+            return eqn.replace(primitive=lax.copy_p, params={}, effects=core.no_effects)
+        return eqn.replace(
+            params={k: None if "sharding" in k else v for k, v in eqn.params.items()}
+        )
+
+    jaxpr, consts = split_closed(closed)
+    return ClosedJaxpr(jaxpr.replace(eqns=list(map(bare, jaxpr.eqns))), consts)
+
+
+def known_array(value: Any) -> Any:
+    """Returns the array of numbers that `value` is or stands for, if it is here to be read."""
+    while isinstance(value, pe.DynamicJaxprTracer):
+        value = value.get_const()
+    if (
+        value is None
+        or isinstance(value, core.Tracer)
+        or not getattr(value, "is_fully_addressable", True)
+    ):
+        return None
+    aval = jax.typeof(value)
+    return (
+        None if any(aval.sharding.spec) or dtypes.issubdtype(aval.dtype, dtypes.extended) else value
+    )
+
+
+def with_constants(closed: Any, known: Mapping[int, Any]) -> Any:
+    """Returns a jaxpr that holds the values of some of its inputs, and takes only the others."""
+    jaxpr, consts = split_closed(closed)
+    held = [*jaxpr.constvars, *(jaxpr.invars[i] for i in known)]
+    inputs = [var for i, var in enumerate(jaxpr.invars) if i not in known]
+    bare = Jaxpr(
+        held, inputs, jaxpr.outvars, jaxpr.eqns, debug_info=jaxpr.debug_info.with_unknown_names()
+    )
+    return ClosedJaxpr(bare, [*consts, *known.values()])
+
+
+def zeros(aval: Any) -> Any:
+    """Returns zeros of exactly this type, with its sharding and the axes that it varies over."""
+    return ad_util.zeros_like_aval(aval)
+
+
+def typed_like(array: Any, aval: Any) -> Any:
+    """Returns `array`, sharded and varying as `aval` is."""
+    if jax.typeof(array).sharding.spec != aval.sharding.spec and aval.sharding.mesh.explicit_axes:
+        array = jax.sharding.reshard(array, aval.sharding)
+    return core.pvary(array, tuple(aval.mat.varying - jax.typeof(array).mat.varying))
+
+
+def varying_alike(*arrays: Any) -> Sequence[Any]:
+    """Returns the arrays, each varying over every axis of a `shard_map` that one of them does."""
+    varying = frozenset().union(*(jax.typeof(x).mat.varying for x in arrays))
+    return [core.pvary(x, tuple(varying - jax.typeof(x).mat.varying)) for x in arrays]
+
+
+def after(arrays: Sequence[Any], other: Any) -> tuple[list[Any], Any]:
+    """Returns its arguments, so that XLA cannot read the arrays before it has `other`."""
+    alike = {i: x for i, x in enumerate(arrays) if jax.typeof(x).mat == jax.typeof(other).mat}
+    alike, other = lax.optimization_barrier((alike, other))
+    return [alike.get(i, x) for i, x in enumerate(arrays)], other

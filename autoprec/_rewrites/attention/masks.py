@@ -1,0 +1,185 @@
+"""Which keys each query sees: by value where that is constant, and else as the program runs."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Literal
+
+from autoprec import _jax
+from autoprec._rewrites.attention.roles import Operand, Roles
+from autoprec._rewrites.attention.softmax import MASKED, MOVES, Softmax, Term
+from autoprec._rewrites.layouts import Axis, Block, Span
+
+# While biases stay within this, a masked key's score is far below that of a visible one.
+_ORDINARY = -0.4 * MASKED
+_ROWS = 256
+
+
+class Band(NamedTuple):
+    """The keys that the constant masks and biases leave visible.
+
+    Attributes:
+        first: For each query, a key before which none is.
+        end: For each query, a key from which on none is.
+        full: Whether every key in between is.
+        plain: Whether the constant biases do nothing but hide keys.
+    """
+
+    first: np.ndarray
+    end: np.ndarray
+    full: bool
+    plain: bool
+
+
+class Masks:
+    """The masks and biases of one attention. Arrays have a dimension for each axis in `order`."""
+
+    def __init__(self, roles: Roles, softmax: Softmax, order: Sequence[Axis]) -> None:
+        self._roles, self._order = roles, order
+        self.masks, self.biases = (
+            [term for term in softmax.terms if term.kind == kind] for kind in ("mask", "bias")
+        )
+
+    def constant(self, terms: Sequence[Term]) -> bool:
+        """Returns whether these terms depend on no input."""
+        return all(self._roles.constant(term.atom) for term in terms)
+
+    def visible(self, xs: Any, block: Block) -> jax.Array:
+        """Returns where every mask shows a key."""
+        shown = (self._read(term, xs, block) == term.shows for term in self.masks)
+        return functools.reduce(operator.and_, shown, jnp.ones((1,) * len(self._order), bool))
+
+    def offsets(self, xs: Any, block: Block) -> list[jax.Array]:
+        """Returns what each bias adds to the scores."""
+        return [self._offset(term, xs, block) for term in self.biases]
+
+    def top(self, visible: jax.Array, offsets: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        """Returns each row's largest bias on a visible key, and whether the row is ordinary.
+
+        An ordinary row gives hidden keys no weight. What any other gives depends on just how the
+        program masks it, so only the program's own ops can say.
+        """
+        total = lax.stop_gradient(sum(offsets, jnp.zeros((), jnp.float32)))
+        top = jnp.where(visible, total, -jnp.inf).max(-1, keepdims=True)
+        small = (x.max(-1, keepdims=True) < _ORDINARY / len(offsets) for x in offsets)
+        return top, functools.reduce(operator.and_, small, top > -_ORDINARY)
+
+    def ordinary(self, xs: Any) -> Any:
+        """Returns whether every row is ordinary: a `bool` if that depends on no input."""
+
+        def check(xs: Any) -> jax.Array:
+            def rows(block: Block) -> jax.Array:
+                return self.top(self.visible(xs, block), self.offsets(xs, block))[1].all()
+
+            return self._by_rows(rows)[0].all()
+
+        if not self.constant([*self.masks, *self.biases]):
+            return check(xs)
+        if self.band.full and self.band.plain:
+            return bool(np.all(self.band.first < self.band.end))
+        return bool(_jax.evaluate_now(lambda: check(None)))
+
+    @functools.cached_property
+    def band(self) -> Band:
+        """Evaluates the constant masks and biases, a few rows at a time."""
+        roles, [keys] = self._roles, self._roles.keys
+        biases = [term for term in self.biases if roles.constant(term.atom)]
+        bounds = [(bound, term.shows) for term in self.masks if (bound := _bound(roles, term))]
+        first, end = np.zeros(roles.queries.size, int), np.full(roles.queries.size, keys.size)
+        if not biases and not bounds:
+            return Band(first, end, full=True, plain=True)
+
+        def rows(block: Block) -> list[jax.Array]:
+            offsets = [self._offset(term, None, block) for term in biases]
+            shown = [bound(None, self._order, block) == shows for bound, shows in bounds]
+            seen = functools.reduce(operator.and_, shown + [~(x <= MASKED) for x in offsets])
+            seen = jnp.broadcast_to(seen, (*seen.shape[:-2], block[roles.queries].size, keys.size))
+            place = lax.broadcasted_iota(jnp.int32, seen.shape, seen.ndim - 1)
+            others = tuple(range(seen.ndim - 2))
+            return [
+                jnp.where(seen, place, keys.size).min(-1).min(others),
+                jnp.where(seen, place + 1, 0).max(-1).max(others),
+                seen.sum(-1).min(others),
+                jnp.array([(~seen | (x == 0)).all() for x in offsets], bool).all(),
+            ]
+
+        (low, high, count, plain), starts = _jax.evaluate_now(lambda: self._by_rows(rows))
+        places = starts[:, None] + np.arange(low.shape[1])
+        first[places], end[places] = low, high
+        return Band(first, end, bool(np.all(count == high - low)), bool(plain.all()))
+
+    def _read(self, term: Term, xs: Any, block: Block) -> jax.Array:
+        return Operand(self._roles, term.atom, term.layout)(xs, self._order, block)
+
+    def _offset(self, term: Term, xs: Any, block: Block) -> jax.Array:
+        return self._read(term, xs, block).astype(jnp.float32) * term.number
+
+    def _by_rows(self, fn: Callable[[Block], Any]) -> tuple[Any, jax.Array]:
+        """Returns `fn` of each block of queries, stacked, and their starts. Two may overlap."""
+        queries = self._roles.queries
+        size = min(_ROWS, queries.size)
+        starts = jnp.minimum(jnp.arange(0, queries.size, size), queries.size - size)
+        return lax.map(lambda start: fn({queries: Span(start, size)}), starts), starts
+
+
+def _bound(roles: Roles, term: Term) -> Operand | None:
+    """Returns a constant mask that shows every key that `term` may show, if it has such a part.
+
+    That is `causal` in `causal & padding`. Each other operand of a conjunction is taken as true.
+    """
+    if roles.constant(term.atom):
+        return Operand(roles, term.atom, term.layout)
+    jaxpr, consts = _jax.split_closed(roles.jaxpr)
+    assumed: list[Any] = []
+
+    def loosen(atom: Any) -> bool:
+        if roles.constant(atom):
+            return True
+        eqn: Any = roles.makers.get(atom)
+        name = eqn and eqn.primitive.name
+        if name == "and" and atom.aval.dtype == bool:
+            found = list(map(loosen, eqn.invars))
+            assumed.extend(x for x, ok in zip(eqn.invars, found, strict=True) if not ok)
+            return any(found)
+        against_zero = (
+            name == "ne" and isinstance(eqn.invars[1], Literal) and not eqn.invars[1].val.any()
+        )
+        return (name in MOVES or name == "convert_element_type" or against_zero) and loosen(
+            eqn.invars[0]
+        )
+
+    if not term.shows or not loosen(term.atom):
+        return None
+    part = _jax.assemble([*jaxpr.constvars, *dict.fromkeys(assumed)], [term.atom], jaxpr.eqns)
+
+    def loose(*_: Any) -> list[Any]:
+        return _jax.evaluate(
+            part, [*consts, *(~_jax.zeros(x.aval) for x in dict.fromkeys(assumed))]
+        )
+
+    closed = _jax.trace(loose, [var.aval for var in jaxpr.invars])
+    return Operand(roles, closed.jaxpr.outvars[0], term.layout, closed)
+
+
+def choose(safe: Any, fast: Callable[[], Any], exact: Callable[[], Any]) -> Any:
+    """Returns `fast()` if `safe`, and else `exact()`. All examples and devices go one way."""
+    if isinstance(safe, bool):
+        return fast() if safe else exact()
+    safe = _everywhere(safe)
+    if devices := tuple(jax.typeof(safe).mat.varying):  # A branch may hold a sum across them.
+        safe = lax.pmin(safe.astype(jnp.int32), devices) > 0
+    return lax.cond(safe, fast, exact)
+
+
+@jax.custom_batching.custom_vmap
+def _everywhere(flags: jax.Array) -> jax.Array:
+    return flags.all()
+
+
+_everywhere.def_vmap(lambda _size, _mapped, flags: (_everywhere(flags), False))

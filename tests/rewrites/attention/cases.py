@@ -1,0 +1,209 @@
+"""Ways to write attention. Each takes queries, keys and values by batch, position and head."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+B, T, H, D = 2, 13, 4, 8  # No block divides 13.
+RNG = np.random.default_rng(0)
+Q, K, V = RNG.normal(size=(3, B, T, H, D)).astype(np.float32)
+BIAS = RNG.normal(size=(H, T, T)).astype(np.float32)
+LENGTHS = np.array([T, 9], np.int32)
+ARGS = Q, K, V, BIAS, LENGTHS
+dpa = jax.nn.dot_product_attention
+
+
+def causal():
+    return jnp.tri(T, dtype=bool)
+
+
+def distance():
+    return jnp.arange(T)[:, None] - jnp.arange(T)
+
+
+def right_padding(lengths):
+    return (jnp.arange(T) < lengths[:, None])[:, None, None]
+
+
+def left_padding(lengths):
+    return (jnp.arange(T) >= T - lengths[:, None])[:, None, None]
+
+
+def hide(scores, mask=None, fill=-1e30):
+    return jnp.where(causal() if mask is None else mask, scores, fill)
+
+
+def between(weigh):
+    """Returns the attention whose weights are `weigh(scores, bias, lengths)`."""
+
+    def attend(q, k, v, bias, lengths):
+        scores = jnp.einsum("bthd,bshd->bhts", q, k) / jnp.sqrt(D)
+        return jnp.einsum("bhts,bshd->bthd", weigh(scores, bias, lengths), v)
+
+    return attend
+
+
+def softmax_of(logits):
+    return between(lambda *args: jax.nn.softmax(logits(*args)))
+
+
+def by_hand(s, *_):
+    e = jnp.exp(hide(s) - hide(s).max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+
+def by_reciprocal(s, *_):
+    e = jnp.exp(s)
+    return (1 / e.sum(-1))[..., None] * e
+
+
+def by_logsumexp(s, *_):
+    s = hide(s, fill=-jnp.inf)
+    return jnp.exp(s - jax.nn.logsumexp(s, -1, keepdims=True))
+
+
+def with_custom_jvp(s, *_):
+    with jax.softmax_custom_jvp(True):
+        return jax.nn.softmax(hide(s))
+
+
+def divided_late(q, k, v, *_):
+    s = hide(jnp.einsum("bthd,bshd->bhts", q, k) / 3)
+    e = jnp.exp(s - lax.stop_gradient(s.max(-1, keepdims=True)))
+    return jnp.einsum("bhts,bshd->bthd", e, v) / e.sum(-1).transpose(0, 2, 1)[..., None]
+
+
+def merged_heads(q, k, v, *_):
+    q, k, v = (x.transpose(0, 2, 1, 3).reshape(B * H, T, D) for x in (q, k, v))
+    s = (q @ k.mT).reshape(B, H, T, T) * 0.3 + jnp.triu(jnp.full((T, T), -jnp.inf), 1)
+    return jax.nn.softmax(s).reshape(B * H, T, T) @ v
+
+
+def keys_first(q, k, v, *_):
+    s = hide(jnp.einsum("bshd,bthd->bhst", k, q) / 3, causal().T)
+    return jnp.einsum("bshd,bhst->bthd", v, jax.nn.softmax(s, 2))
+
+
+def repeated(q, k, v, *rest):
+    k, v = (jnp.repeat(x[:, :, :2], 2, 2) for x in (k, v))
+    return softmax_of(lambda s, *_: hide(s))(q, k, v, *rest)
+
+
+def one_head(q, k, v):
+    return jax.nn.softmax(hide(q @ k.T / 3)) @ v
+
+
+def segments(s, _, lengths):
+    ids = (jnp.arange(T) >= lengths[:, None] - 4).astype(int)
+    return hide(s, causal() & (ids[:, :, None] == ids[:, None])[:, None])
+
+
+def dropout(s, *_):
+    keep = jax.random.bernoulli(jax.random.key(0), 0.7, s.shape)
+    return jnp.where(keep, jax.nn.softmax(hide(s)) / 0.7, 0)
+
+
+def top_k(s, *_):
+    return hide(s, s >= lax.top_k(s, 3)[0][..., -1:])
+
+
+def with_sink(s, bias, _):
+    sink = jnp.broadcast_to(bias[:, :1, :1], (B, H, T, 1))
+    return jax.nn.softmax(jnp.concatenate([hide(s), sink], -1))[..., :-1]
+
+
+@jax.custom_jvp
+def steep(x):
+    return x
+
+
+steep.defjvps(lambda t, *_: 3 * t)
+
+CAUSAL = {"mask": "CAUSAL", "bias": None}
+NO_MASK = {"mask": "PADDING", "bias": None}  # The keys are padded to an even length.
+BY_EXAMPLE = {"bias": (B, 1, T + 1, T + 1), "bias_gradient": False}
+
+# name: (attention, what cuDNN is asked for)
+FOR_KERNELS = {
+    "jax.nn": (lambda q, k, v, *_: dpa(q, k, v, is_causal=True), CAUSAL),
+    "by hand": (between(by_hand), CAUSAL),
+    "reciprocal": (between(by_reciprocal), NO_MASK),
+    "logsumexp": (between(by_logsumexp), CAUSAL),
+    "log_softmax": (between(lambda s, *_: jnp.exp(jax.nn.log_softmax(hide(s)))), CAUSAL),
+    "where=": (between(lambda s, *_: jax.nn.softmax(s, where=causal())), CAUSAL),
+    "custom_jvp": (between(with_custom_jvp), CAUSAL),
+    "divided late": (divided_late, CAUSAL),
+    "merged heads": (merged_heads, CAUSAL),
+    "keys first": (keys_first, CAUSAL),
+    "vmap": (lambda q, k, v, *_: jax.vmap(jax.vmap(one_head, 1, 1))(q, k, v), CAUSAL),
+    "one head": (lambda q, k, v, *_: one_head(q[0, :, 0], k[0, :, 0], v[0, :, 0]), CAUSAL),
+    "numpy mask": (softmax_of(lambda s, *_: hide(s, np.tri(T, dtype=bool))), CAUSAL),
+    "inverted mask": (softmax_of(lambda s, *_: jnp.where(distance() < 0, -1e9, s) / 2), CAUSAL),
+    "grouped": (
+        lambda q, k, v, *_: dpa(q, k[:, :, :2], v[:, :, :2], is_causal=True),
+        {**CAUSAL, "shapes": ((B, T + 1, H, D), (B, T + 1, 2, D))},
+    ),
+    "repeated": (repeated, {**CAUSAL, "shapes": ((B, T + 1, H, D), (B, T + 1, 2, D))}),
+    "one key head": (lambda q, k, v, *_: dpa(q, k[:, :, :1], v[:, :, :1]), NO_MASK),
+    "cross": (lambda q, k, v, *_: dpa(q, k[:, :6], v[:, :6]), {"mask": "NO_MASK", "bias": None}),
+    "narrow values": (
+        lambda q, k, v, *rest: softmax_of(lambda s, *_: s)(q, k, v[..., :5], *rest),
+        NO_MASK,
+    ),
+    "window": (
+        softmax_of(lambda s, *_: hide(s, (distance() >= 0) & (distance() < 4))),
+        {**CAUSAL, "window": 4},
+    ),
+    "two-sided window": (
+        lambda q, k, v, *_: dpa(q, k, v, local_window_size=(2, 3)),
+        {"bias": (1, 1, T + 1, T + 1)},
+    ),
+    "almost causal": (
+        softmax_of(lambda s, *_: hide(s, causal() & (distance() != 7))),
+        {"mask": "CAUSAL", "bias": (1, 1, T + 1, T + 1)},
+    ),
+    "padding": (softmax_of(lambda s, _, n: hide(s, right_padding(n))), BY_EXAMPLE),
+    "added padding": (softmax_of(lambda s, _, n: s - 1e9 * ~right_padding(n)), BY_EXAMPLE),
+    "lengths": (lambda q, k, v, _, n: dpa(q, k, v, query_seq_lengths=n), BY_EXAMPLE),
+    "segments": (softmax_of(segments), {"mask": "CAUSAL", **BY_EXAMPLE}),
+    "bias": (
+        softmax_of(lambda s, bias, _: hide((s + bias) / 2)),
+        {"mask": "CAUSAL", "bias": (1, H, T + 1, T + 1), "bias_gradient": True},
+    ),
+    "large bias": (
+        softmax_of(lambda s, *_: hide(s + 1000 + 0.7 * jnp.arange(T))),
+        {"mask": "CAUSAL", "bias_gradient": False},
+    ),
+    "temperature": (softmax_of(lambda s, bias, _: hide(s * bias[:, :1, :1])), CAUSAL),
+}
+
+# In each, some queries see no key.
+FULLY_MASKED = {
+    "one mask": softmax_of(lambda s, _, n: hide(s, causal() & left_padding(n))),
+    "two fills": softmax_of(lambda s, _, n: hide(hide(s, fill=-1e9), left_padding(n))),
+    "added": softmax_of(lambda s, _, n: hide(s, fill=-1e4) - 1e9 * ~left_padding(n)),
+    "mildly added": softmax_of(lambda s, _, n: s - 1e4 * ~(causal() & left_padding(n))),
+    "zeros": between(lambda s, _, n: jax.nn.softmax(s, where=causal() & left_padding(n))),
+    "constant": softmax_of(lambda s, *_: hide(s, distance() > 0)),
+    "no maximum": between(lambda s, _, n: by_reciprocal(hide(s, causal() & left_padding(n)))),
+    "infinite": softmax_of(lambda s, _, n: hide(s, causal() & left_padding(n), -jnp.inf)),
+}
+
+# name: (attention, why no kernel takes it)
+FOR_BLOCKS = {
+    "soft cap": (softmax_of(lambda s, *_: hide(2 * jnp.tanh(s / 2))), "soft-caps"),
+    "cap after mask": (softmax_of(lambda s, *_: 2 * jnp.tanh(hide(s))), "soft-caps"),
+    "mild mask": (softmax_of(lambda s, *_: hide(s, fill=-2.0)), "masked keys"),
+    "dropout": (between(dropout), "dropout"),
+    "masked weights": (between(lambda s, *_: jax.nn.softmax(s) * causal()), "changes its weights"),
+    "sink": (between(with_sink), "not a plain softmax"),
+    "own rule": (softmax_of(lambda s, *_: hide(steep(s))), "custom_jvp"),
+    "no gradient": (softmax_of(lambda s, b, _: hide(lax.stop_gradient(s) + b)), "stop_gradient"),
+    "standardised": (softmax_of(lambda s, *_: hide(s / s.std(-1, keepdims=True))), "its scores"),
+    "plus one": (
+        between(lambda s, *_: jnp.exp(hide(s)) / (1 + jnp.exp(hide(s)).sum(-1, keepdims=True))),
+        "not a plain softmax",
+    ),
+    "over heads too": (between(lambda s, *_: jax.nn.softmax(hide(s), (1, 3))), "not a plain"),
+}
