@@ -47,7 +47,8 @@ def _quantize(x: jax.Array, layout: Layout, *, rows: int = 1, stochastic: bool =
     step = jnp.where(jnp.abs(scaled) < 2, 0.5, jnp.where(jnp.abs(scaled) < 4, 1.0, 2.0))
     if stochastic:
         below = jnp.floor(scaled / step)
-        codes = (below + (_uniform(x, layout, blocks.shape) < scaled / step - below)) * step
+        is_up = _uniform(x, layout, blocks.shape) < scaled / step - below
+        codes = jnp.where(is_up, below + 1, below) * step
     else:
         codes = jnp.round(scaled / step) * step
     # A code times its scale has six bits, so bf16 holds just what the hardware multiplies.
