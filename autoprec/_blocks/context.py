@@ -203,10 +203,12 @@ def _block(policy: Policy | None, *, decorated: bool) -> Iterator[Policy | None]
 def _with_latest_copies(result: T) -> T:
     """Returns a function's result with what rewrites replaced, so that the old copies are dead."""
     trace = _jax.current_trace()
-    if not isinstance(trace, AutocastTrace) or not trace.driver.tape.redone:
+    if not isinstance(trace, AutocastTrace) or not (trace.driver.tape.redone or trace.driver.heads):
         return result
     leaves, tree = jax.tree.flatten(result)
     with trace.below(), jax.named_scope(marks.RESTORE):
+        if trace.outermost:
+            trace.driver.finish_heads([trace.table.find(x) for x in leaves if _jax.is_tracer(x)])
         latest = list(map(trace.latest, leaves))
     return result if all(map(operator.is_, leaves, latest)) else jax.tree.unflatten(tree, latest)
 

@@ -30,8 +30,10 @@ class AutocastTrace(_jax.Interceptor):
         nested = isinstance(outer, AutocastTrace)
         super().__init__(outer.parent_trace if nested else outer)
         self.table: Table = outer.table if nested else Table()
+        self.stopped: Table = outer.stopped if nested else Table()  # See `_jax.without_tangents`.
         staging = _jax.is_staging(self.parent_trace)
         self.driver: Driver = outer.driver if nested else Driver(_reenter, staging=staging)
+        self.outermost = not nested
         self.region = site.region
         self._site = site
         self._depth = len(_jax.name_stack())
@@ -49,7 +51,8 @@ class AutocastTrace(_jax.Interceptor):
             # The tape takes a jaxpr rather than a closure.
             staged = _jax.stage_custom_jvp(list(map(jax.typeof, args)), params)
         with self.below():
-            operands = [self.table.find(arg) for arg in args]
+            stops = primitive.name == "stop_gradient" and args[0] in self.stopped
+            operands = [(self.stopped if stops else self.table).find(arg) for arg in args]
             if as_written:
                 self.driver.hand_over(operands)
                 with jax.named_scope(site.handled or marks.DISABLED):
@@ -65,13 +68,15 @@ class AutocastTrace(_jax.Interceptor):
 
     def publish(self, value: Value, site: Site) -> Any:
         """Returns the array that the program sees, and remembers what lies behind it."""
-        array = value.visible()
+        array = self.driver.heads.shown(value).visible()
         if not isinstance(array, jax.Array):
             return _jax.as_array(array)
         wider = value.dtype in NARROW and value.stored_dtype == F32
         narrows = value.past.activation and site.policy.activation_dtype in NARROW
         if self.driver.staging and _jax.is_tracer(array):
             self.table.add(array, value, keep=True)
+            if (primal := _jax.without_tangents(array)) is not array and _jax.is_tracer(primal):
+                self.stopped.add(primal, value, keep=True)
         elif wider or narrows or value.past.exact or value.past.spectrum:
             self.table.add(array, value, keep=wider or (narrows and array is not value.data))
         return array
@@ -79,7 +84,12 @@ class AutocastTrace(_jax.Interceptor):
     def latest(self, leaf: Any) -> Any:
         """Returns the copy of an array that replaced it, if one has. Call it `below`."""
         value = self.table.find(leaf) if _jax.is_tracer(leaf) else None
-        return value.visible() if value in self.driver.tape.redone else leaf
+        heads = self.driver.heads
+        if value is not None and (value in self.driver.tape.redone or value in heads.touched):
+            array = heads.shown(value).visible()
+            self.table.add(array, value, keep=True)
+            return array
+        return leaf
 
     @contextlib.contextmanager
     def below(self) -> Iterator[None]:
@@ -93,14 +103,14 @@ class AutocastTrace(_jax.Interceptor):
 @contextlib.contextmanager
 def entered(site: Site) -> Iterator[AutocastTrace]:
     """Runs its body under the site's policy."""
-    outermost = not isinstance(_jax.current_trace(), AutocastTrace)
     trace = AutocastTrace(site)
     try:
         with CURRENT(site.region), set_current_trace(trace):
             yield trace
     finally:
-        if outermost:  # JAX's caches can keep a trace alive, but must not keep its tracers.
+        if trace.outermost:  # JAX's caches can keep a trace alive, but must not keep its tracers.
             trace.table.clear()
+            trace.stopped.clear()
             trace.driver.forget()
 
 

@@ -97,7 +97,7 @@ class Value(Var):
         use of a 16-bit array gets the array itself; the others share a float32 copy.
         """
         stored = self.stored_dtype
-        if stored == F32 or not is_tracer(self.data):
+        if stored not in NARROW or not is_tracer(self.data):
             return cast(self.data, dtype)
         if dtype == stored and not self._used:
             self._used = True
@@ -125,6 +125,9 @@ class Table:
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[weakref.ref[Any], Callable[[], Value | None], Past]] = {}
+
+    def __contains__(self, array: Any) -> bool:
+        return id(array) in self._entries
 
     def find(self, array: Any) -> Value:
         """Returns the array's value; a plain one if we did not make the array."""

@@ -4,6 +4,7 @@ JAX has no public form of these yet. Each can go when `jax.extend` gains one.
 """
 
 from autoprec._jax.cudnn import *
+from autoprec._jax.deferring import *
 from autoprec._jax.hardware import *
 from autoprec._jax.jaxprs import *
 from autoprec._jax.lowering import *

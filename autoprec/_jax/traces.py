@@ -88,6 +88,13 @@ def is_tracer(array: Any) -> bool:
     return isinstance(array, core.Tracer)
 
 
+def without_tangents(array: Any) -> Any:
+    """Returns what `lax.stop_gradient` binds its op on, since it first unwraps these tracers."""
+    while isinstance(array, ad.JVPTracer):
+        array = array.primal
+    return array
+
+
 def mapped_size(array: Any) -> int:
     """Returns how many arrays this one stands for, under the `vmap`s that can be seen from it."""
     size = 1

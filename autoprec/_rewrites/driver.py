@@ -19,10 +19,11 @@ from autoprec._formats.matmul import Format, Matmul
 from autoprec._policy import safety
 from autoprec._policy.policy import Policy
 from autoprec._rewrites import by_use, gathering
+from autoprec._rewrites.loss_head.heads import Heads
 from autoprec._rewrites.recompute import rebuilding
 from autoprec._rewrites.recompute.chains import Chains, Copy
 from autoprec._rewrites.rewrite import REWRITES, Declined, Replacement, Rewrite
-from autoprec._rewrites.tape import Step, Tape, step_for
+from autoprec._rewrites.tape import OF_LOGITS, Step, Tape, step_for
 from autoprec._rewrites.window import Cut, Window
 
 _EAGER_STEPS = 64
@@ -46,11 +47,24 @@ class Driver(Caster):
         """Lets go of every array."""
         self.tape = Tape(self.reenter)
         self.chains = Chains(self.tape, staging=self.staging)
+        self.heads = Heads(self.tape)
+
+    def apply(self, op: Op) -> list[Value]:
+        if self.staging and self.heads.opens(op):
+            return self.run_jaxpr(op.params["jaxpr"], op.operands, op.site)
+        return super().apply(op)
 
     def bind(self, op: Op) -> list[Value]:
         if not self.staging:
             return self._bind_eagerly(op)
-        step, notes = step_for(op), []
+        op, step, head = self.heads.admit(op)
+        results = self._rewrite(op, step)
+        if step:
+            self.heads.follow(step, head, self._run)
+        return results
+
+    def _rewrite(self, op: Op, step: Step | None) -> list[Value]:
+        notes = []
         for rewrite in REWRITES if step and _may_fuse(op.site) else ():
             assert step is not None
             found = rewrite.find(self.tape, step) if rewrite.wanted(op.site.policy) else None
@@ -67,28 +81,37 @@ class Driver(Caster):
 
     def hand_over(self, values: Sequence[Value]) -> None:
         """Notes that code which we don't see reads these values."""
+        self.heads.leave(values, "code outside the policy")
         self.tape.spend(values)
         self.chains.pin(values)
 
     def finish(self, results: list[Value], site: Site) -> list[Value]:
+        results = self.finish_heads(results)
         self.chains.end(results, site)
         return results
 
+    def finish_heads(self, results: Sequence[Value]) -> list[Value]:
+        """Returns the copies of a function's results, now that no later op can read a head."""
+        return self.heads.finish(results, self._run)
+
     def multiply(self, op: Op, matmul: Matmul, format: Format | None, mark: marks.Mark) -> Value:
+        scope = self.heads.scope(op)
         if format is None:
             self.chains.end(op.operands, op.site)
-            return super().multiply(op, matmul, format, mark)
+            with scope:
+                return super().multiply(op, matmul, format, mark)
         dtype = format.operand_dtype
         copies = [self._operand(value, op.site, dtype) for value in op.operands[:2]]
         op = op._replace(operands=[*(copy.value for copy in copies), *op.operands[2:]])
-        return super().multiply(op, matmul, rebuilding.around(format, matmul, copies), mark)
+        with scope:
+            return super().multiply(op, matmul, rebuilding.around(format, matmul, copies), mark)
 
     def _operand(self, value: Value, site: Site, dtype: np.dtype) -> Copy:
         gathered = gathering.narrowed(self.tape, value, site, dtype) if self.staging else None
         return Copy(gathered) if gathered else self.chains.operand(value, site, dtype)
 
     def _record(self, op: Op, step: Step | None) -> list[Value]:
-        if step is None or step.is_matmul:
+        if step is None or step.is_matmul or step.names & OF_LOGITS:
             self.tape.spend(op.operands)
         if step is None or not (step.is_cheap or step.is_matmul):
             if op.site.handled or op.entry is safety.UNLISTED or op.names & safety.SELECTS:
@@ -113,15 +136,17 @@ class Driver(Caster):
             self.forget()
         return results
 
-    def _replace(self, step: Step, found: Cut, name: str, plan: Replacement) -> list[Value]:
-        site = step.site
+    def _run(self, found: Cut, name: str, plan: Replacement, site: Site) -> Sequence[Any]:
         sources = [
             self._operand(value, site, dtype or value.stored_dtype).value
             for value, dtype in zip(found.sources, _operand_dtypes(found.window), strict=True)
         ]
         self.tape.spend(found.sources)
         with found.scope(name, plan.reason), jax.named_scope(marks.REPLACED):
-            arrays = plan.run(*(value.read(value.stored_dtype) for value in sources))
+            return plan.run(*(value.read(value.stored_dtype) for value in sources))
+
+    def _replace(self, step: Step, found: Cut, name: str, plan: Replacement) -> list[Value]:
+        arrays = self._run(found, name, plan, step.site)
         results = [
             Value(array, var.aval, Past(activation=True))
             for array, var in zip(arrays, step.results, strict=True)

@@ -13,6 +13,7 @@ LABELS = frozenset(("copy", "name", "pvary", "reshard", "sharding_constraint"))
 _ELEMENTWISE = LABELS | {
     *("and", "or", "not", "xor", "clz", "population_count", "reduce_precision", "stop_gradient"),
     *("shift_left", "shift_right_logical", "shift_right_arithmetic"),
+    *("psum", "psum_invariant", "pmax", "pmin"),  # Over devices, for each element.
 }
 _ELEMENTWISE_KINDS = (safety.POINTWISE, safety.SUM, safety.LINEAR, safety.CAST)
 

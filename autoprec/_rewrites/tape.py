@@ -19,7 +19,11 @@ from autoprec._policy import safety
 
 GATHERS = frozenset(("all_gather", "all_gather_invariant", "all_gather_reduced"))
 _NOT_CHEAP = GATHERS | {"argmax", "argmin"}
+# These are steps only where they read logits.
+ACROSS_DEVICES = frozenset(("psum", "psum_invariant", "pmax", "pmin"))
+OF_LOGITS = ACROSS_DEVICES | {"top_k"}
 _MASK_OPS = frozenset(("iota", "and", "or", "not", "xor"))
+_STEPS = _MASK_OPS | _NOT_CHEAP
 
 
 @dataclasses.dataclass(eq=False)
@@ -60,10 +64,10 @@ class Step:
     @property
     def is_cheap(self) -> bool:
         """Whether it may be computed again for little, and gives the same up to a rounding."""
-        return not self.is_matmul and self.names.isdisjoint(_NOT_CHEAP)
+        return not self.is_matmul and self.names.isdisjoint(_NOT_CHEAP | OF_LOGITS)
 
 
-def step_for(op: Op) -> Step | None:
+def step_for(op: Op, also: frozenset[str] = frozenset()) -> Step | None:
     """Returns the step that `op` would be, or None if it is not pure and well understood."""
     name, kind, params, rule = op.primitive.name, op.entry.kind, op.params, None
     if op.site.handled or any(type(v.data) is np.ndarray and v.aval.shape for v in op.operands):
@@ -77,7 +81,7 @@ def step_for(op: Op) -> Step | None:
             _jax.is_plain_jit(op.primitive, params) and programs.summarise(params["jaxpr"]).cheap
         ):
             return None
-    elif kind not in (*safety.CHEAP_KINDS, safety.MATMUL) and name not in _MASK_OPS | _NOT_CHEAP:
+    elif kind not in (*safety.CHEAP_KINDS, safety.MATMUL) and name not in _STEPS | also:
         return None
     if not (results := list(map(Var, op.result_avals()))):
         return None

@@ -77,6 +77,12 @@ class Window:
         flat = _jax.inlined(_jax.assemble(inputs, list(map(atom, self._results)), eqns))
         return _jax.split_closed(flat)[0]
 
+    def with_jaxpr(self, jaxpr: Jaxpr) -> "Window":
+        """Returns this window spelt another way. Each op must keep the label of one of its own."""
+        other = dataclasses.replace(self)
+        vars(other)["jaxpr"] = jaxpr
+        return other
+
     def op(self, eqn: JaxprEqn, operands: Sequence[Value]) -> Op:
         """Returns one of its ops, at the site where the program wrote it."""
         return Op.of(eqn, operands, self._nodes[int(eqn.source_info.name_stack.stack[0].name)].site)
@@ -85,8 +91,11 @@ class Window:
         """Returns how the policy runs one of its matmuls; see `decisions.matmul_format`."""
         return decisions.matmul_format(self.op(eqn, [self._values(atom) for atom in eqn.invars]))
 
-    def bind(self, eqn: JaxprEqn, *arrays: Any, **changed: Any) -> list[Any]:
-        """Runs one of its ops under the policy, on arrays of any size and floating-point dtype."""
+    def bind(self, eqn: JaxprEqn, *arrays: Any, wide: bool = False, **changed: Any) -> list[Any]:
+        """Runs one of its ops under the policy, on arrays of any size and floating-point dtype.
+
+        `wide` gives a matmul a float32 result.
+        """
 
         def operand(atom: Any, array: Any) -> Value:
             aval = jax.typeof(array)
@@ -94,14 +103,16 @@ class Window:
                 aval = aval.update(dtype=atom.aval.dtype, weak_type=atom.aval.weak_type)
             return Value(array, aval, self._values(atom).past)
 
-        op = self.op(eqn, list(map(operand, eqn.invars, arrays)))
+        resized = eqn.replace(params=eqn.params | changed) if changed else eqn
+        op = self.op(resized, list(map(operand, eqn.invars, arrays)))
         if "subfuns" not in op.params:
-            op = op._replace(params={**op.params, **changed}, eqn=None)
+            op = op._replace(eqn=None)
         with jax.named_scope(eqn.source_info.name_stack.stack[0].name):
             if "precision" in eqn.params and (decided := self.matmul(eqn))[1]:
                 # A block runs in the format that the whole would.
                 shapes = tuple(value.aval.shape for value in op.operands[:2])
                 matmul = dataclasses.replace(decided[0], params=op.params, shapes=shapes)  # type: ignore[arg-type]
+                matmul = dataclasses.replace(matmul, wide_result=wide or matmul.wide_result)
                 return [self.caster.multiply(op, matmul, *decided[1:]).data]
             return [value.data for value in self.caster.bind(op)]
 
