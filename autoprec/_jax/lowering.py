@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import dtypes, lax
-from jax._src import ad_util, core, dispatch, sharding_impls
+from jax._src import ad_util, config, core, dispatch, sharding_impls
 from jax._src.interpreters import partial_eval as pe
-from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import mlir
 
-from autoprec._jax.jaxprs import split_closed
+from autoprec._jax.jaxprs import split_closed, trace, without_dead_code
 
 
 class Target(NamedTuple):
@@ -30,8 +30,33 @@ class Target(NamedTuple):
     takes_kernels: bool
 
 
+_BY_TARGET: dict[Primitive, Callable[..., Sequence[Any]]] = {}
+
+
+def shown(eqn: JaxprEqn) -> list[Jaxpr]:
+    """Returns the program that readers see for an op of `lower_by_target`; none for any other."""
+    if eqn.primitive not in _BY_TARGET:
+        return []
+    avals = tuple(var.aval for var in eqn.invars)
+    with eqn.ctx.manager:
+        return [_shown(eqn.primitive, avals, tuple(eqn.params.items()))]
+
+
+@functools.lru_cache(maxsize=256)
+def _shown(primitive: Primitive, avals: tuple[Any, ...], params: tuple[Any, ...]) -> Jaxpr:
+    mesh = jax.sharding.get_abstract_mesh()
+    axes = [(name, mesh.shape[name]) for name in mesh.manual_axes]  # Of a shard_map around it.
+    with core.extend_axis_env_nd(axes), config._check_vma(any(x.mat.varying for x in avals)):
+        closed = trace(functools.partial(_BY_TARGET[primitive], None, **dict(params)), avals)
+        return split_closed(without_dead_code(closed))[0]
+
+
 def lower_by_target(primitive: Primitive, fn: Callable[..., Sequence[Any]]) -> None:
-    """Makes a primitive of several results run as `fn(target, *operands, **params)`."""
+    """Makes a primitive of several results run as `fn(target, *operands, **params)`.
+
+    A target of None asks for the form that suits any platform, which is the one that reports read.
+    """
+    _BY_TARGET[primitive] = fn
 
     def lower(platform: str | None, ctx: Any, *operands: Any, **params: Any) -> Any:
         module, axes = ctx.module_context, ctx.module_context.axis_context

@@ -63,6 +63,11 @@ class Place:
         """The path as a module rule would spell it."""
         return "/".join(self.path)
 
+    @property
+    def is_replaced(self) -> bool:
+        """Whether it belongs to a rewrite's replacement."""
+        return any(isinstance(note, Labels) for note in self.notes)
+
     def enter(self, eqn: JaxprEqn) -> Place:
         """Returns the place of `eqn`, which belongs to a program held by the equation here."""
         stack = eqn.source_info.name_stack.stack

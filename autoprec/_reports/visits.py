@@ -31,14 +31,16 @@ def visit_all(jaxpr: Jaxpr, place: Place = TOP, count: int = 1) -> Iterator[Visi
         here = place.enter(eqn)
         yield Visit(eqn, jaxpr, here, count)
         repeats = eqn.params["length"] if eqn.primitive.name == "scan" else devices(eqn)
-        for body in programs(eqn):
+        # A rewrite's cond guards against unusual inputs, so only its last branch counts.
+        is_guard = here.is_replaced and eqn.primitive.name == "cond"
+        for body in programs(eqn)[-1:] if is_guard else programs(eqn):
             yield from visit_all(body, here, count * repeats)
 
 
 def programs(eqn: JaxprEqn) -> list[Jaxpr]:
     """Returns the programs that `eqn` runs. A kernel or a scatter's combiner is not one."""
     if safety.lookup(eqn.primitive.name).kind != safety.CALL:
-        return []
+        return _jax.shown(eqn)
     found = _jax.bodies(eqn)
     # One alternative per platform, of which one runs. The first is the most specialised.
     return found[:1] if eqn.params.get("branches_platforms") else found
@@ -76,7 +78,8 @@ def holds_matmul(eqn: JaxprEqn) -> bool:
 def is_arithmetic(eqn: JaxprEqn) -> bool:
     """Returns whether `eqn` computes with floats, rather than casting or moving them."""
     kind = safety.lookup(eqn.primitive.name).kind
-    return kind not in _NOT_ARITHMETIC and any(is_inexact(var.aval) for var in eqn.invars)
+    has_floats = any(is_inexact(var.aval) for var in eqn.invars)
+    return kind not in _NOT_ARITHMETIC and has_floats and not programs(eqn)
 
 
 def devices(eqn: JaxprEqn) -> int:

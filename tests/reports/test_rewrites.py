@@ -2,6 +2,8 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import pytest
 from jax import lax
 
 import autoprec
@@ -74,3 +76,72 @@ def test_a_rule_that_cannot_act_is_a_hazard():
     (hazard,) = report.hazards
     assert (hazard.kind, hazard.dtype, hazard.source) == ("index", "bf16", line_of(model, "astype"))
     assert hazard.reason in str(report)
+
+
+def attend(w, x, weights_too=False):
+    """Two layers. The projections share a line with the scores, and must not be taken for them."""
+    for name in "first", "second":
+        with jax.named_scope(name):
+            scores = (x @ w[0]) @ (x @ w[1]).mT
+            weights = jax.nn.softmax(jnp.where(jnp.tri(x.shape[-2], dtype=bool), scores, -jnp.inf))
+            x = weights @ x
+    return (jnp.square(x).mean(), weights) if weights_too else jnp.square(x).mean()
+
+
+WRITTEN = autoprec.get_policy("bf16", attention="written")
+LONG, SCORES = (array(2, 16, 16), array(4, 256, 16)), 2 * 4 * 256 * 256 * 16  # One matmul's FLOPs.
+
+
+def test_explain_looks_inside_fused_attention():
+    fused, written = (autoprec.explain(attend, policy)(*LONG) for policy in ("bf16", WRITTEN))
+    assert {("attention", "first"), ("attention", "second")} <= named(fused.rewrites)
+    assert named(written.declined) == {("attention", "first"), ("attention", "second")}
+    assert "No rewrite attention in first (test_rewrites.py:" in str(written)
+    assert (fused.matmul_flops, fused.narrow_share) == (written.matmul_flops, 1)
+    assert {(op.dtype, op.source) for op in fused.ops if op.name == "exp"} == {
+        ("f32", line_of(attend, "softmax"))
+    }
+    assert fused.saved_bytes < written.saved_bytes / 4
+    assert fused.duplicates == fused.hidden == fused.hazards == fused.notes == ()
+
+
+def sharded(w, x):
+    mesh = jax.make_mesh((4,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))
+    mean = lambda w, x: lax.pmean(attend(w, x), "d")  # noqa: E731
+    return jax.shard_map(mean, mesh=mesh, in_specs=(jax.P(), jax.P("d")), out_specs=jax.P())(w, x)
+
+
+@pytest.mark.parametrize(("model", "route"), [(attend, "cudnn"), (sharded, "blockwise")])
+def test_a_fused_gradient_counts_the_scores_once_more(model, route):
+    def flops(policy):
+        return autoprec.explain(jax.grad(autoprec.autocast(policy)(model)))(*LONG).matmul_flops
+
+    assert flops(autoprec.get_policy("bf16", attention=route)) == flops(WRITTEN) + 2 * SCORES
+
+
+def test_a_kernel_of_the_users_counts_once():
+    policy = autoprec.get_policy("bf16", attention=jax.nn.dot_product_attention)
+    own, written = (autoprec.explain(attend, p, argnums=None)(*LONG) for p in (policy, WRITTEN))
+    assert (own.matmul_flops, own.notes) == (written.matmul_flops, ())
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: jax.grad(f, has_aux=True)])
+def test_explain_says_when_the_written_out_copy_stays_alive(wrap):
+    report = autoprec.explain(wrap(autoprec.autocast("bf16")(attend)))(*LONG, weights_too=True)
+    assert [(r.name, r.module) for r in report.duplicates] == [("attention", "second")]
+    assert "Duplicate attention in second" in str(report)
+
+
+def test_audit_runs_fused_attention_and_measures_its_matmuls():
+    """A wrong kernel shows that the audited program is the one with the rewrite."""
+
+    def halved(*args, **kwargs):
+        return jax.nn.dot_product_attention(*args, **kwargs) / 2
+
+    rng = np.random.default_rng(0)
+    w, x = (rng.standard_normal(shape, np.float32) / 4 for shape in [(2, 8, 8), (1, 8, 8)])
+    inner = autoprec.get_policy("bf16", attention=halved)
+    policy = autoprec.get_policy("bf16", modules={"second": inner})
+    report = autoprec.audit(attend, policy, argnums=None)(w, x)
+    assert report.error == pytest.approx(0.75, abs=0.01)  # The loss is a square.
+    assert [matmul.module for matmul in report.matmuls] == ["first"] * 4 + ["second"] * 4

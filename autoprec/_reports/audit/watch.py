@@ -63,7 +63,7 @@ class Watcher(Interpreter):
         found = Overflow(name, dtype, place.module, place.source, place.iteration, place.backward)
         self.overflows.append(found)
         # The backward pass and rewrites repeat float32 ops, which the float32 run knows only once.
-        repeated = (place.recomputed or place.notes) and not is_short_float(bad[0])
+        repeated = (place.recomputed or place.is_replaced) and not is_short_float(bad[0])
         if self._expected is not None and _identity(found) not in self._expected and not repeated:
             self.unexpected = found
         return results

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from autoprec import _jax
 from autoprec._formats.registry import format_for
-from autoprec._policy import uses
+from autoprec._policy import safety, uses
 from autoprec._policy.policy import Policy, PolicyLike, get_policy
 from autoprec._reports.call import ArgNums, Call, NotDifferentiable, Program, check_arguments
 from autoprec._reports.explain import costs
@@ -60,7 +61,7 @@ def explain(
             return _remarks((v, note.name, note.reason) for v, note in find_notes(both, kind))
 
         return Explanation(
-            ops=tuple(_op(visit) for visit in visits if is_arithmetic(visit.eqn)),
+            ops=tuple(_op(visit) for visit in visits if _is_listed(visit)),
             fallbacks=tuple(_op(visit) for visit in visits if _fell_back(visit)),
             hazards=tuple(dict.fromkeys(_hazards(visits))),
             hidden=_remarks((v, v.eqn.primitive.name, why) for v, why in find_hidden(visits)),
@@ -98,6 +99,13 @@ def _hazards(visits: Sequence[Visit]) -> Iterator[Hazard]:
         yield Hazard(kind, eqn.primitive.name, dtype, place.module, place.source, why)
 
 
+def _is_listed(visit: Visit) -> bool:
+    """A rewrite's barriers and buffers are no ops of the user's. Its kernels are."""
+    eqn, entry = visit.eqn, safety.lookup(visit.eqn.primitive.name)
+    is_plumbing = (entry.rule, entry.kind) == (safety.KEEP, safety.OTHER) and not _jax.bodies(eqn)
+    return is_arithmetic(eqn) and not (visit.place.is_replaced and is_plumbing)
+
+
 def _fell_back(visit: Visit) -> bool:
     mark = visit.place.mark
     if not (is_matmul(visit.eqn) and mark and mark.policy) or mark.ran_in in ("", "f32"):
@@ -130,7 +138,8 @@ def _op(visit: Visit) -> OpReport:
 
 
 def _notes(visits: Sequence[Visit]) -> Iterator[str]:
-    loops = {v.eqn.primitive.name for v in visits if _is_dynamic(v.eqn) and holds_matmul(v.eqn)}
+    own = (visit.eqn for visit in visits if not visit.place.is_replaced)
+    loops = {eqn.primitive.name for eqn in own if _is_dynamic(eqn) and holds_matmul(eqn)}
     if "while" in loops:
         yield "A while loop's FLOPs count once, since its length depends on the data."
     if "cond" in loops:

@@ -1,17 +1,17 @@
 """Reads the notes that rewrites and rules left in a program."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Var
 
 from autoprec import _jax
 from autoprec._cast.marks import Labels, Note
 from autoprec._reports.visits import Visit, holds_matmul, is_matmul
 
 _TWICE = (
-    "something else reads a value inside it, so its written-out copy stays alive and is computed "
-    "too. Stop returning that value, or turn the rewrite off in the policy"
+    "something else reads a value inside it, so its written-out copy stays alive, and runs too. "
+    "Stop using that value, or turn this rewrite off in the policy"
 )
 
 
@@ -28,22 +28,30 @@ def find_duplicates(visits: Sequence[Visit]) -> Iterator[tuple[Visit, str, str]]
 
     It stands where a replaced op did, and it reads nothing that the rewrite does not.
     """
-    matmuls: dict[Any, list[Visit]] = {}
-    for visit in visits:
-        if is_matmul(visit.eqn) and not visit.place.backward and not visit.place.shared:
-            matmuls.setdefault((visit.jaxpr, visit.place.path, visit.place.source), []).append(
-                visit
-            )
-    for fused, note in find_notes(visits, "fired"):
-        if isinstance(note, Labels) and not fused.place.backward and holds_matmul(fused.eqn):
-            for place in dict.fromkeys(fused.place.shared or ()):
-                for visit in matmuls.get((fused.jaxpr, place.path, place.source), ()):
-                    if _roots(visit.jaxpr, visit.eqn) <= _roots(fused.jaxpr, fused.eqn):
-                        yield visit, note.name, _TWICE
+    forward = [visit for visit in visits if not visit.place.backward and _multiplies(visit.eqn)]
+    fused = {v.eqn: (v, note) for v, note in find_notes(forward, "fired") if _replaces(note)}
+    made, written = defaultdict(set), defaultdict(list)
+    for visit in forward:
+        made[visit.jaxpr].update(visit.eqn.outvars)
+        if visit.eqn not in fused:
+            written[visit.jaxpr, visit.place.path, visit.place.source].append(visit)
+
+    def roots(visit: Visit) -> set[Var]:
+        """Returns the arguments and the nearest matmuls' results that an op derives from."""
+        known = {*visit.jaxpr.invars, *made[visit.jaxpr]}
+        behind = _jax.needed(visit.jaxpr.eqns, visit.eqn.invars, known)
+        return known & {var for eqn in (*behind, visit.eqn) for var in _jax.variables(eqn.invars)}
+
+    for rewrite, note in fused.values():
+        for path, source in {(place.path, place.source) for place in rewrite.place.shared or ()}:
+            for visit in written[rewrite.jaxpr, path, source]:
+                if roots(visit) <= roots(rewrite):
+                    yield visit, note.name, _TWICE
 
 
-def _roots(jaxpr: Jaxpr, eqn: JaxprEqn) -> set[Var]:
-    """Returns the arguments and the nearest matmuls' results that an equation derives from."""
-    roots = {*jaxpr.invars, *(e.outvars[0] for e in jaxpr.eqns if is_matmul(e))}
-    behind = _jax.needed(jaxpr.eqns, eqn.invars, roots)
-    return roots & {var for e in (*behind, eqn) for var in _jax.variables(e.invars)}
+def _multiplies(eqn: JaxprEqn) -> bool:
+    return is_matmul(eqn) or holds_matmul(eqn)
+
+
+def _replaces(note: Note) -> bool:
+    return isinstance(note, Labels) and bool(note.steps)

@@ -25,7 +25,7 @@ def blockwise(roles: Roles, softmax: Softmax, dtype: np.dtype) -> Route:
     plain = jax.jit(Blockwise(roles, dtype).forward, inline=True)
 
     def run(target: _jax.Target, xs: Sequence[Any], fn: Callable[[Blockwise], Any]) -> Any:
-        band = masks.band if softmax.skips else None
+        band = masks.band if softmax.skips and target else None
         if band and (
             np.any(band.first >= band.end)
             or np.mean(band.end - band.first) > 0.8 * roles.keys[0].size
@@ -83,7 +83,7 @@ def with_cudnn(kernel: Kernel, other: Route, *, insist: bool) -> Route:
         def fast() -> list[Any]:
             return list(jax.vjp(attend, *(xs[i] for i in moving))[1](cotangent))
 
-        if not usable(target):
+        if target is None or not usable(target):
             return exact()
         # Asked again, a rounding could change the answer. The other way leaves a log-sum-exp of 0.
         safe = kernel.call(xs, two_sided=False).safe
