@@ -155,6 +155,9 @@ class _Reader:
             self._matmul(eqn, operands)
         elif name in _CALLS:
             return self._evaluate(_jax.bodies(eqn)[0], operands)
+        elif name == "autoprec_deferred":  # A chunked loss head.
+            body = _jax.trace(params["fn"], [var.aval for var in eqn.invars])
+            return self._evaluate(_jax.without_dead_code(body), operands)
         elif name == "scan":
             consts, carries = _jax.scan_arity(params)
             rows = [tuple(v._replace(axes=v.axes[1:]) for v in views) for views in operands]

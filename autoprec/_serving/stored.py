@@ -19,6 +19,7 @@ from autoprec._formats.bilinear import Bilinear, sharded_like
 from autoprec._formats.dots import arrange
 from autoprec._formats.matmul import Matmul
 from autoprec._policy.dtypes import F32
+from autoprec._rewrites.tape import GATHERS
 from autoprec._serving.moves import MOVES, sources
 
 
@@ -75,7 +76,8 @@ def _apply(eqn: Any, operands: list[Any]) -> Sequence[Any]:
 def _move(eqn: Any, x: Stored, indices: Sequence[Any]) -> list[Stored]:
     if eqn.primitive.name in ("transpose", "pvary"):
         return [jax.tree.map(lambda array: _jax.bind(eqn, [array])[0], x)]
-    if eqn.outvars[0].aval.sharding.mesh.explicit_axes:  # Its types forbid the slices below.
+    # Explicit shardings forbid the slices below, and another device may have other scales.
+    if eqn.outvars[0].aval.sharding.mesh.explicit_axes or eqn.primitive.name in GATHERS:
         x = x.unscaled()
     if x.scales is None or eqn.primitive.name == "sharding_constraint":
         return [dataclasses.replace(x, values=y) for y in _jax.bind(eqn, [x.values, *indices])]
@@ -150,7 +152,14 @@ def _scan(params: dict[str, Any], operands: Sequence[Any]) -> list[Any]:
         results = run(params["jaxpr"], *operands[:consts], *carry, *rows)
         return results[:carries], results[carries:]
 
-    start, stacks = _arrays(operands[consts : consts + carries]), operands[consts + carries :]
+    def stacked(x: Any) -> Any:  # The steps may share their scales.
+        return jnp.broadcast_to(x, (params["length"], *x.shape[1:]))
+
+    start = _arrays(operands[consts : consts + carries])
+    stacks = [
+        jax.tree.map(stacked, x) if isinstance(x, Stored) else x
+        for x in operands[consts + carries :]
+    ]
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
     carry, results = lax.scan(step, start, stacks, **options)
     return [*carry, *results]

@@ -69,12 +69,20 @@ def widest_copy(serve, weights, *args):
 
 
 def scanned(w, x):
-    return lax.scan(lambda x, w: (jnp.tanh(x @ w.T), None), x, w)[0]
+    return lax.scan(lambda x, w: (jnp.tanh(x @ w.T / 3), None), x, w)[0]
 
 
 def sharded(w, x):
     specs = {"in_specs": (jax.P(None, "x"), jax.P()), "out_specs": jax.P(None, "x")}
     return jax.shard_map(lambda w, x: x @ w, mesh=MESH, **specs)(w, x)
+
+
+def gathered(w, x):
+    specs = {"in_specs": (jax.P(None, "x"), jax.P()), "out_specs": jax.P("x")}
+    layer = jax.shard_map(
+        lambda w, x: x @ lax.all_gather(w, "x", axis=1, tiled=True), mesh=MESH, **specs
+    )
+    return layer(w, x)
 
 
 # Each spelling, its weight, and the shape of that weight's scales.
@@ -87,6 +95,7 @@ SPELLINGS = {
     "joined": (lambda w, x: x @ jnp.concatenate([w[0], w[1]], 1), STACK, (2, 1, 8)),
     "scan": (scanned, STACK, (2, 8, 1)),
     "transposed scan": (lambda w, x: scanned(w.transpose(2, 0, 1), x), STACK.T, (8, 1, 2)),
+    "reshaped scan": (lambda w, x: scanned(w.reshape(2, 8, 8).mT, x), STACK.reshape(16, 8), (1, 8)),
     "loop": (
         lambda w, x: lax.fori_loop(0, 2 * (x[0, 0] < 9), lambda i, x: x @ w[i], x),
         STACK,
@@ -95,6 +104,7 @@ SPELLINGS = {
     "cond": (lambda w, x: lax.cond(x[0, 0] > 0, lambda: x @ w, lambda: -x @ w), W, (1, 8)),
     "calls": (jax.jit(jax.checkpoint(lambda w, x: x @ w)), W, (1, 8)),
     "shard_map": (sharded, W, (1, 8)),
+    "FSDP": (gathered, W, (1, 8)),
     "ragged": (lambda w, x: lax.ragged_dot(x, w, jnp.array([1, 2])), STACK, (2, 1, 8)),
     "convolution": (
         lambda w, x: lax.conv(jnp.tile(x, 8).reshape(3, 8, 8), w, [1], "SAME"),
@@ -176,6 +186,16 @@ def test_each_output_channel_has_its_own_scale(bits, dtype, top):
     out = np.asarray(jax.jit(serve)(weights, X))
     assert all(error(out[:, i], X @ w[:, i]) < 0.08 for i in range(3))  # e4m3 has three bits.
     assert not out[:, 3].any() and not np.isfinite(out[:, 4]).any()
+
+
+def test_a_head_is_found_inside_a_chunked_loss():
+    def fn(w, x):
+        return jax.nn.logsumexp(x @ w, axis=-1).mean()
+
+    w, x = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((8, 2**15), (2**13, 8)))
+    serve, weights = autoprec.for_inference(fn, "bf16", "int8")(w, x)
+    assert weights["scales"].shape == (1, 2**15)
+    assert jaxprs.eqns(jaxprs.trace(serve, weights, x), "autoprec_deferred")
 
 
 def test_a_custom_derivative_rule_survives():
