@@ -3,7 +3,7 @@
 import itertools
 import pathlib
 
-from autoprec._policy import safety
+from autoprec._policy import safety, uses
 
 PAGE = pathlib.Path(__file__).with_name("safety-list.md")
 DIVIDER = "<!-- Generated from here on by docs/safety_list.py. -->"
@@ -12,6 +12,13 @@ DIVIDER = "<!-- Generated from here on by docs/safety_list.py. -->"
 def render() -> str:
     """Returns the page with up-to-date tables."""
     lines = [PAGE.read_text().partition(DIVIDER)[0] + DIVIDER]
+    lines += ["", "## By use", "", "| Rule | A matmul that | Gets | Why |", "|---|---|---|---|"]
+    lines += [
+        f"| `{use.name}` | {use.matmul} | {use.gets} | {use.why[0].upper()}{use.why[1:]}. |".replace(
+            "Bf16", "bf16"
+        )
+        for use in uses.USES
+    ]
     for rule in safety.RULES:
         lines += ["", f"## `{rule}`", "", "| Primitives | Why |", "|---|---|"]
         rows = [

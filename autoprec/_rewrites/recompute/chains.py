@@ -123,7 +123,9 @@ class Chains:
 
     def operand(self, value: Value, site: Site, dtype: np.dtype) -> Copy:
         """Returns the copy of `value` for a consumer that reads it in `dtype`."""
-        narrow = site.policy.activation_dtype if dtype in NARROW else F32
+        # `jet` would sum the series of a narrow op in 16 bits.
+        narrows = dtype in NARROW and site.region.custom_rules
+        narrow = site.policy.activation_dtype if narrows else F32
         recomputes = self._recomputes(site) and site.policy.compute != "f32"
         copies, key = self._copies[value], (dtype, narrow, recomputes)
         link = self._links.get(value)

@@ -44,9 +44,7 @@ class Chain:
         if any(var in kept.exact for var in self.jaxpr.outvars):
             return None
         norm = any(keeping.is_statistic(eqn) for eqn in self.jaxpr.eqns)
-        extremes = any(
-            eqn.primitive.name in ("reduce_max", "reduce_min") for eqn in self.jaxpr.eqns
-        )
+        extremes = keeping.has_extremes(self.jaxpr)
         return dataclasses.replace(kept, thresholds=[]) if norm and not extremes else None
 
 

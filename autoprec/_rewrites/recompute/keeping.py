@@ -18,7 +18,6 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from autoprec import _jax
-from autoprec._cast import programs
 from autoprec._cast.values import CASTABLE, NARROW, cast, dtype_of, size_of
 from autoprec._policy import safety
 from autoprec._rewrites.recompute.platform import on_cpu
@@ -96,7 +95,7 @@ def choose(jaxpr: Jaxpr, dtypes: Sequence[Any]) -> Kept:
     known = {var for var in makers if behind[var] and behind[var].issubset(inputs)}
     # Some elements equal an extreme exactly, so both sides of that must come from one pass. XLA
     # also fuses a softmax into one kernel only if its statistics have no other users.
-    extremes = any(eqn.primitive.name in ("reduce_max", "reduce_min") for eqn in jaxpr.eqns)
+    extremes = has_extremes(jaxpr)
 
     def walk(recomputed: Collection[Var]) -> tuple[list[Var], list[Var], list[Var], set[Var]]:
         live, near_pole = set(_jax.variables(jaxpr.outvars)), set[Var]()
@@ -147,14 +146,18 @@ def _decides(eqn: Any) -> bool:
     floats = [x for x in eqn.invars if jnp.issubdtype(x.aval.dtype, jnp.inexact)]
     if not floats:
         return False
-    if _jax.bodies(eqn):  # `ne` is a test for NaN, and `log1p` is softplus's.
-        names = programs.summarise_eqn(eqn).names - {"ne", "log1p"}
-        return bool(names & (safety.COMPARES | safety.JUMPS | safety.POLES))
+    for body in _jax.bodies(eqn):
+        ops = _jax.split_closed(_jax.inlined(body))[0]
+        return any(_decides(op) or _near_pole(op, _jax.makers(ops)) for op in ops.eqns)
     if jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact):
         return eqn.primitive.name in safety.JUMPS
     infinite = any(isinstance(x, Literal) and np.isinf(x.val) for x in floats)
     with_itself = len(floats) == 2 and floats[0] is floats[1]
     return not (infinite or with_itself or eqn.primitive.name == "is_finite")
+
+
+def has_extremes(jaxpr: Jaxpr) -> bool:
+    return any(eqn.primitive.name in ("reduce_max", "reduce_min") for eqn in _jax.walk(jaxpr))
 
 
 def is_statistic(eqn: Any) -> bool:

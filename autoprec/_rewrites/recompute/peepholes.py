@@ -115,22 +115,47 @@ _POOL_FIRST = marks.note(
 
 
 def pool_before_relu(jaxpr: Jaxpr) -> Jaxpr:
-    """Swaps a ReLU with the max-pool after it, where that keeps every value and gradient."""
+    """Swaps a ReLU with the max-pool after it, keeping every value and gradient."""
     makers, edits = _jax.makers(jaxpr), {}
-
-    def swapped(pool: JaxprEqn, x: Var, env: Mapping[Any, Any]) -> Any:
-        return jax.nn.relu(*_jax.bind(pool, [env[x]]))
-
     for eqn in jaxpr.eqns:
         if eqn.primitive is lax.reduce_window_max_p and _has_no_empty_window(eqn.params):
             result = eqn.invars[0]
             x = relu.operand(makers, result)
-            if x is not None and x.aval == result.aval and relu.is_flat_at_zero(makers, result, x):
-                edits[eqn.outvars[0]] = _POOL_FIRST, functools.partial(swapped, eqn, x)
+            if x is None or x.aval != result.aval:
+                continue
+            ops = _jax.assemble([x], [result], jaxpr.eqns)
+            passes_nan = bool(np.isnan(relu.at(makers, result, {x: np.nan})))
+            if passes_nan and relu.is_flat_at_zero(ops):
+                edits[eqn.outvars[0]] = _POOL_FIRST, functools.partial(_pooled, eqn, x)
+            elif not any(map(_jax.bodies, ops.eqns)) and not any(x.aval.sharding.spec):
+                edit = functools.partial(_picked, eqn, ops, passes_nan)
+                edits[eqn.outvars[0]] = _POOL_FIRST, edit
     if not edits:
         return jaxpr
     traced = _jax.trace(functools.partial(_run, jaxpr, edits), [var.aval for var in jaxpr.invars])
     return _jax.split_closed(_jax.inlined(traced))[0]
+
+
+def _pooled(pool: JaxprEqn, x: Var, env: Mapping[Any, Any]) -> Any:
+    return jax.nn.relu(*_jax.bind(pool, [env[x]]))
+
+
+def _picked(pool: JaxprEqn, ops: Jaxpr, passes_nan: bool, env: Mapping[Any, Any]) -> Any:
+    """Runs the ReLU as written, on the element that the pool would have picked after it.
+
+    Where all are zero that is the first, and its gradient depends on whether it was negative.
+    """
+    x = env[ops.invars[0]]
+    # With 0.0, XLA would write out an array of zeros to share with the backward pass's scatter.
+    key = jnp.where(x > -0.0, x, -0.0)
+    key = jnp.where(jnp.isnan(x), np.inf, key) if passes_nan else key
+    picked = lax.select_and_gather_add_p.bind(x, key, select_prim=lax.ge_p, **pool.params)
+
+    def smaller(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        shape = {"shape": picked.shape} if "shape" in eqn.params else {}
+        return _jax.bind(eqn, operands, **shape)
+
+    return _jax.evaluate(ops, [picked], smaller)[0]
 
 
 def _has_no_empty_window(params: dict[str, Any]) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from autoprec import _jax
 from autoprec._cast.values import cast
@@ -45,12 +45,9 @@ def operand(makers: Makers, result: Any) -> Any:
     return None
 
 
-def is_flat_at_zero(makers: Makers, result: Any, x: Var) -> bool:
-    """Returns whether a ReLU passes NaN on, and has the derivative `x > 0`."""
-    if not np.isnan(at(makers, result, {x: np.nan})):
-        return False
-    ops = _jax.assemble([x], [result], list(dict.fromkeys(makers.values())))
-    derivative = _jax.linearized(lambda x: _jax.evaluate(ops, [x]), [x.aval], [True])
+def is_flat_at_zero(ops: Jaxpr) -> bool:
+    """Returns whether a ReLU has the derivative `x > 0`."""
+    derivative = _jax.linearized(lambda x: _jax.evaluate(ops, [x]), [ops.invars[0].aval], [True])
     (primal, tangent), slope = derivative.invars, derivative.outvars[1]
     known = {v: eqn for v, eqn in _jax.makers(derivative).items() if not _jax.bodies(eqn)}
     points = ({primal: point, tangent: 7.0} for point in (_BELOW, 0.0, _ABOVE))
