@@ -3,10 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 
 import autoprec
+from autoprec._rewrites.loss_head import cuts, heads
 from tests.reports.models import line_of
 
 
@@ -145,3 +147,54 @@ def test_audit_runs_fused_attention_and_measures_its_matmuls():
     report = autoprec.audit(attend, policy, argnums=None)(w, x)
     assert report.error == pytest.approx(0.75, abs=0.01)  # The loss is a square.
     assert [matmul.module for matmul in report.matmuls] == ["first"] * 4 + ["second"] * 4
+
+
+def language_model(params, x, labels):
+    with jax.named_scope("body"):
+        h = jnp.tanh(x @ params[0])
+    with jax.named_scope("head"):
+        logits = h @ params[1]
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), logits
+
+
+def chunked(*args):
+    return language_model(*args)[0]
+
+
+ROWS, WIDTH, CLASSES = 8192, 64, 32768
+LARGE = [array(WIDTH, WIDTH), array(WIDTH, CLASSES)], array(ROWS, WIDTH), np.zeros(ROWS, np.int32)
+
+
+@pytest.mark.parametrize(("policy", "passes"), [("bf16", 3), ("fp16", 4)])
+def test_explain_counts_a_chunked_heads_passes_and_saves_no_logits(policy, passes):
+    report = autoprec.explain(jax.value_and_grad(autoprec.autocast(policy)(chunked)))(*LARGE)
+    flops = sum(op.flops for op in report.ops if op.is_matmul and op.module == "head")
+    assert flops == passes * 2 * ROWS * WIDTH * CLASSES
+    assert len([r for r in report.rewrites if r.name == "loss_head"]) == 1
+    assert report.saved_bytes < ROWS * CLASSES / 16
+    assert report.declined == report.duplicates == report.hazards == ()
+
+
+def test_logits_that_outlive_the_loss_are_declined_or_computed_twice():
+    def in_a_block(*args):
+        with autoprec.autocast("bf16"):  # It cannot know yet that the logits will be returned.
+            return language_model(*args)
+
+    known = autoprec.explain(language_model, "bf16")(*LARGE)
+    assert (named(known.declined), known.duplicates) == ({("loss_head", "head")}, ())
+    for fn in in_a_block, jax.grad(in_a_block, has_aux=True):
+        twice = autoprec.explain(fn)(*LARGE)
+        assert (twice.declined, named(twice.duplicates)) == ((), {("loss_head", "head")})
+
+
+def test_audit_follows_an_overflow_into_a_chunked_head(monkeypatch):
+    monkeypatch.setattr(heads, "MIN_CLASSES", 64)
+    monkeypatch.setattr(heads, "MIN_LOGITS", 4096)
+    monkeypatch.setattr(cuts, "MIN_ROWS", 4)
+    rng = np.random.default_rng(0)
+    x, *params = (rng.standard_normal(shape, np.float32) for shape in [(32, 8), (8, 8), (8, 128)])
+    args = [params[0], 1e5 * params[1]], x, np.arange(32)
+    assert "Rewrite loss_head" in str(autoprec.explain(chunked, "fp16")(*args))
+    report = autoprec.audit(chunked, "fp16", tolerance=0.01, argnums=None)(*args)
+    assert (report.overflow.module, report.overflow.iteration) == ("head", ())
+    assert report.policy == autoprec.Policy("fp16", modules={"head": "bf16"})

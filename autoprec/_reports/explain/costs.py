@@ -43,7 +43,9 @@ def saved_bytes(jaxpr: Jaxpr, place: Place = TOP) -> int:
         else:
             made.update(eqn.outvars)
             # Iterations and branches that hold both passes reuse one another's memory.
-            largest = max((saved_bytes(body, here) for body in programs(eqn)), default=0)
+            # What a rewrite's own loop holds is gone before the backward pass starts.
+            bodies = () if here.is_replaced else programs(eqn)
+            largest = max((saved_bytes(body, here) for body in bodies), default=0)
             inside += largest * devices(eqn)
     return inside + sum(_nbytes(var.aval) for var in made & read)
 

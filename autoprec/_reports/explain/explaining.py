@@ -60,14 +60,18 @@ def explain(
         def noted(kind: str) -> tuple[Remark, ...]:
             return _remarks((v, note.name, note.reason) for v, note in find_notes(both, kind))
 
+        duplicates = _remarks(find_duplicates(visits))
+        fused = {(r.name, r.module, r.source) for r in duplicates}  # So not declined after all.
         return Explanation(
             ops=tuple(_op(visit) for visit in visits if _is_listed(visit)),
             fallbacks=tuple(_op(visit) for visit in visits if _fell_back(visit)),
             hazards=tuple(dict.fromkeys(_hazards(visits))),
             hidden=_remarks((v, v.eqn.primitive.name, why) for v, why in find_hidden(visits)),
             rewrites=noted("fired"),
-            declined=noted("declined"),
-            duplicates=_remarks(find_duplicates(visits)),
+            declined=tuple(
+                r for r in noted("declined") if (r.name, r.module, r.source) not in fused
+            ),
+            duplicates=duplicates,
             saved_bytes=costs.saved_bytes(whole.jaxpr.jaxpr) if whole else None,
             notes=(*_notes(visits), *([why_not] if why_not and argnums is not None else [])),
         )

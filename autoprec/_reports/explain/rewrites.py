@@ -7,6 +7,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from autoprec import _jax
 from autoprec._cast.marks import Labels, Note
+from autoprec._policy import safety
 from autoprec._reports.visits import Visit, holds_matmul, is_matmul
 
 _TWICE = (
@@ -18,9 +19,11 @@ _TWICE = (
 def find_notes(visits: Sequence[Visit], kind: str) -> Iterator[tuple[Visit, Note]]:
     """Yields each note of this kind, at the outermost equations that have it."""
     for visit in visits:
-        for entry in visit.eqn.source_info.name_stack.stack:
-            if isinstance(entry.name, Note) and entry.name.kind == kind:
-                yield visit, entry.name
+        # The cast of an operand can outlive the replacement that first asked for it.
+        is_cast = safety.lookup(visit.eqn.primitive.name).kind == safety.CAST
+        for note in (entry.name for entry in visit.eqn.source_info.name_stack.stack):
+            if isinstance(note, Note) and note.kind == kind and not (is_cast and _replaces(note)):
+                yield visit, note
 
 
 def find_duplicates(visits: Sequence[Visit]) -> Iterator[tuple[Visit, str, str]]:
