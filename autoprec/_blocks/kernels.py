@@ -19,6 +19,8 @@ from autoprec._policy.policy import Policy
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_CONTAINERS = (tuple, list, dict)
+
 # Set while a report traces the float32 program: only a kernel that refuses its operands is cast.
 UNCAST = jax.make_user_context(False)
 
@@ -27,10 +29,11 @@ def cast_inputs(fn: Callable[P, T]) -> Callable[P, T]:
     """Returns `fn` so that, under autocast, it runs as written on narrow arguments.
 
     This is for kernels, which autocast cannot enter. Arrays of float32, bfloat16 or float16
-    anywhere in the arguments are cast to the policy's `compute_dtype`; Python scalars and whatever
-    `fn` closes over are not. The results get the dtypes that `fn` gives for the arguments as they
-    were passed. If it refuses those, as cuDNN refuses float32, its narrow results get the
-    arguments' common dtype. Outside autocast nothing changes.
+    among the arguments, or in their tuples, lists and dicts, are cast to the policy's
+    `compute_dtype`. Python scalars, modules and whatever `fn` closes over are not. The results get
+    the dtypes that `fn` gives for the arguments as they were passed. If it refuses those, as cuDNN
+    refuses float32, its narrow results get the arguments' common dtype. Outside autocast nothing
+    changes.
 
     Args:
         fn: A function without side effects, since it is traced once more to learn those dtypes.
@@ -53,15 +56,16 @@ def cast_inputs(fn: Callable[P, T]) -> Callable[P, T]:
             return fn(*args, **kwargs)
         dtype = policy.compute_dtype if policy else BF16
         as_written = autocast(enabled=False)(fn)
-        given = {jax.typeof(x).dtype for x in jax.tree.leaves((args, kwargs)) if _is_cast(x)}
+        # Flattening any other pytree would copy it, and lose a module's updates.
+        leaves, inputs = jax.tree.flatten((args, kwargs), lambda x: not isinstance(x, _CONTAINERS))
+        given = {jax.typeof(x).dtype for x in leaves if _is_cast(x)}
         if given <= {dtype}:
             return as_written(*args, **kwargs)
         expected = _result_dtypes(lambda: as_written(*args, **kwargs))
         if UNCAST.value and expected is not None:
             return as_written(*args, **kwargs)
-        narrow_args, narrow_kwargs = jax.tree.map(
-            lambda x: cast(jnp.asarray(x), dtype) if _is_cast(x) else x, (args, kwargs)
-        )
+        narrow = [cast(jnp.asarray(x), dtype) if _is_cast(x) else x for x in leaves]
+        narrow_args, narrow_kwargs = jax.tree.unflatten(inputs, narrow)
         results, tree = jax.tree.flatten(as_written(*narrow_args, **narrow_kwargs))
         if expected is None:
             common = jnp.result_type(*given)

@@ -115,7 +115,7 @@ def _follow(
         steps, results = find_steps(params["body_jaxpr"], operands[start:], lengths)
         return [steps], results
     if safety.lookup(name).kind == safety.CALL:
-        steps, results = find_steps(_jax.bodies(eqn)[0], operands, lengths)
+        steps, results = find_steps(_jax.called(eqn), operands, lengths)
         return [steps], results
     if name == "optimization_barrier":
         return [], operands

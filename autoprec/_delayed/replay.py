@@ -78,7 +78,7 @@ class Replay:
         """Inlines a call. Derivatives have been taken, so their rules are no longer needed."""
         if eqn.params.get("differentiated") and eqn.params["prevent_cse"]:
             args = lax.optimization_barrier(args)  # Or XLA would undo jax.checkpoint.
-        return self._jaxpr(_jax.bodies(eqn)[0], bodies[0], args, seen)
+        return self._jaxpr(_jax.called(eqn), bodies[0], args, seen)
 
     def _jit(self, eqn: JaxprEqn, bodies: list[Steps], args: Sequence[Any], seen: Maxima) -> Result:
         def body(args: Sequence[Any], seen: Maxima) -> Result:

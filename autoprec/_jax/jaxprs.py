@@ -4,6 +4,7 @@ Until JAX 0.10 is dropped, a jaxpr may be closed or not. Every function here tak
 """
 
 import collections
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -158,6 +159,14 @@ def bodies(eqn: Any) -> list[Jaxpr]:
     held = getattr(eqn.params.get("_prim"), "params", eqn.params)
     traced = [item.jaxpr for item in held.values() if isinstance(item, jax.stages.Traced)]
     return [*jaxprs_in_params(held), *(split_closed(jaxpr)[0] for jaxpr in traced)]
+
+
+def called(eqn: JaxprEqn) -> Any:
+    """Returns the program that a call other than control flow runs on its operands."""
+    if "_prim" in eqn.params:  # JAX's newer calls hold functions, and may drop operands.
+        expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
+        return trace(expand, [var.aval for var in eqn.invars])
+    return next(filter(is_jaxpr, eqn.params.values()))
 
 
 def walk(closed: Any, into: Callable[[JaxprEqn], Sequence[Any]] = bodies) -> Iterator[JaxprEqn]:

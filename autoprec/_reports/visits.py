@@ -63,11 +63,12 @@ def is_matmul(eqn: JaxprEqn) -> bool:
 
 
 def unwrapped(eqn: JaxprEqn) -> JaxprEqn:
-    """Returns the one dot or convolution that a multi-pass or FP8 matmul stands for, or `eqn`."""
+    """Returns the one dot or convolution that a matmul of our own stands for, or else `eqn`."""
     if eqn.primitive is not matmul_p:
         return eqn
-    # Any before the last prepare its operands.
-    return list(filter(is_matmul, _jax.walk(eqn.params["jaxpr"], programs)))[-1]
+    # It may multiply integers. Any before the last prepare its operands.
+    inside = _jax.walk(eqn.params["jaxpr"], programs)
+    return [op for op in inside if safety.lookup(op.primitive.name).kind == safety.MATMUL][-1]
 
 
 def holds_matmul(eqn: JaxprEqn) -> bool:

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax.experimental import pallas as pl
 
 import autoprec
@@ -151,6 +152,22 @@ def test_audit_compares_the_kernel_with_float32_and_widens_it():
     report = autoprec.audit(model, "fp16", tolerance=0.01)(np.full((16, 16), 300, np.float32))
     assert (report.overflow.module, report.overflow.in_float32) == ("big", False)
     assert report.policy == autoprec.Policy("fp16", modules={"big": "bf16"})
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, nnx.jit], ids=["eager", "jit"])
+def test_a_module_that_is_passed_in_keeps_its_updates(wrap):
+    class Counted(nnx.Module):
+        def __init__(self):
+            self.calls = nnx.Variable(jnp.float32(1000))
+
+        @autoprec.cast_inputs
+        def __call__(self, x):
+            self.calls[...] += 1
+            return x
+
+    module = Counted()
+    assert wrap(autoprec.autocast("bf16")(lambda module: module(X)))(module).dtype == F32
+    assert module.calls[...] == 1001
 
 
 def test_it_takes_a_function():

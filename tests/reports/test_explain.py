@@ -100,7 +100,7 @@ def test_names_the_reason_for_each_wide_matmul():
     assert "outside any autocast block" in outside.reason
 
 
-@pytest.mark.parametrize("compute", ["bf16x3", "bf16x6", "fp8", "mxfp8"])
+@pytest.mark.parametrize("compute", ["bf16x3", "bf16x6", "fp8", "mxfp8", "int8", "nvfp4"])
 def test_a_matmul_of_several_ops_counts_once_and_as_narrow(compute):
     loss = autoprec.autocast(compute)(lambda w, x: (x @ w).sum())
     report = autoprec.explain(jax.value_and_grad(loss, (0, 1)))(*[array(128, 128)] * 2)

@@ -198,3 +198,32 @@ def test_audit_follows_an_overflow_into_a_chunked_head(monkeypatch):
     report = autoprec.audit(chunked, "fp16", tolerance=0.01, argnums=None)(*args)
     assert (report.overflow.module, report.overflow.iteration) == ("head", ())
     assert report.policy == autoprec.Policy("fp16", modules={"head": "bf16"})
+
+
+@pytest.mark.parametrize("flag", ["jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3"])
+def test_reports_and_delayed_scaling_enter_the_newer_calls(flag):
+    if flag not in jax.config.values:
+        pytest.skip(f"this JAX has no {flag}")
+    w, x = np.random.default_rng(0).standard_normal((2, 16, 16), np.float32)
+
+    def figures():
+        dot = jax.custom_vjp(lambda x, w: x @ w)
+        dot.defvjp(lambda x, w: (x @ w, (x, w)), lambda s, g: (g @ s[1].T, s[0].T @ g))
+
+        def loss(w):
+            return jax.checkpoint(lambda x: jax.nn.softplus(dot(jax.nn.relu(x @ w), w)))(x).sum()
+
+        audit = autoprec.audit(loss, "bf16", argnums=None)(w)
+        recipe = autoprec.FP8(inputs=autoprec.Scaled("e4m3", history=3), min_size=0)
+        state = autoprec.delayed_scaling(jax.value_and_grad(autoprec.autocast(recipe)(loss))).init(
+            w
+        )
+        flops = autoprec.explain(loss, "bf16", argnums=None)(w).matmul_flops
+        return flops, [matmul.error for matmul in audit.matmuls], jax.tree.structure(state)
+
+    classic, before = figures(), jax.config.values[flag]
+    jax.config.update(flag, True)
+    try:
+        assert figures() == classic
+    finally:
+        jax.config.update(flag, before)

@@ -35,8 +35,7 @@ class Interpreter:
             return self.apply(eqn, place, args)
         if name in ("scan", "while", "cond", "shard_map"):
             return getattr(self, f"_{name}")(eqn, place, args)
-        (body,) = filter(_jax.is_jaxpr, eqn.params.values())
-        return self.run(body, args, place)
+        return self.run(_jax.called(eqn), args, place)
 
     def _scan(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
         start, size = _jax.scan_arity(eqn.params)

@@ -12,9 +12,9 @@ from autoprec._reports.visits import TOP, devices, is_matmul, programs, unwrappe
 
 def flops(eqn: JaxprEqn) -> int:
     """Returns two per multiply-add for a matmul, and one per element for anything else."""
-    eqn = unwrapped(eqn)
+    multiplies, eqn = is_matmul(eqn), unwrapped(eqn)
     shapes = [getattr(var.aval, "shape", ()) for var in (*eqn.invars, *eqn.outvars)]
-    if not is_matmul(eqn):
+    if not multiplies:
         return max(math.prod(shape) for shape in shapes)
     lhs, rhs, out = shapes[0], shapes[1], shapes[-1]
     numbers = eqn.params.get("dimension_numbers")
