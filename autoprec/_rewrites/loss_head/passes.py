@@ -33,7 +33,7 @@ class Passes:
     Attributes:
         avals: The types of the results: the `wanted` values, then the arg-max over the last axis
             of each `guessed` one.
-        kept_avals: The types of what the chunks keep, once it is joined.
+        kept_avals: The types of what the chunks keep apart from the guesses, once it is joined.
         unchunked: The ops that run once, on whole arrays.
     """
 
@@ -70,7 +70,6 @@ class Passes:
         self.kept_avals = [_stored(axes.block_aval(var.aval, x, {})) for var, x in pairs]
         self._layouts += [layout[:-1] for _, layout in given[len(kept) :]]
         guesses = [_without_last_axis(var.aval).update(dtype=np.dtype("int32")) for var in guessed]
-        self.kept_avals += guesses
         self.avals = [*(_stored(var.aval) for var in wanted), *guesses]
 
     def values(self, *arrays: Any) -> list[Any]:
@@ -111,18 +110,21 @@ class Passes:
         sources, unprepare = jax.vjp(_jax.of_some(self._prepare, arrays), inputs)
         chunk, moved = self._chunk_given(sources), self._moved(moving)
         blank = list(map(_jax.zeros, self.kept_avals))
-        floats = {i: x for i, x in enumerate(blank) if jnp.issubdtype(x.dtype, jnp.inexact)}
 
         def mean(rows: Some, inputs: Some, kept: Sequence[Any], index: int) -> Any:
             return self.finish(_merged(rows, kept), _merged(inputs, arrays))[index]
 
         def differentiated(operands: list[Any], seeds: list[Some]) -> tuple[list[Any], list[Some]]:
-            def run(given: Some) -> tuple[Some, list[Any]]:
-                kept = chunk(*_merged(given, operands))
-                return {i: kept[i] for i in floats}, kept
+            given = {i: operands[i] for i in moved}
+            kept, push = jax.linearize(_jax.of_some(chunk, operands), given)
 
-            _, pull, kept = jax.vjp(run, {i: operands[i] for i in moved}, has_aux=True)
-            return kept, [pull(seed)[0] for seed in seeds]
+            def pull(seed: Some) -> Some:
+                def seeded(dots: Some) -> Some:  # A seed of zero would cost a pass, or make a NaN.
+                    return {i: x for i, x in enumerate(push(dots)) if i in seed}
+
+                return jax.linear_transpose(seeded, given)(seed)[0]
+
+            return kept, list(map(pull, seeds))
 
         def body(sums: list[Some], xs: tuple[Some, list[Some]]) -> tuple[list[Some], Any]:
             once = jax.checkpoint(differentiated, prevent_cse=False)  # For second derivatives.
@@ -132,19 +134,28 @@ class Passes:
 
         seeds = [
             {i: self._split(x, self._layouts[i], "constant") for i, x in seed.items()}
-            for seed in (jax.grad(mean)(floats, inputs, blank, index) for index in means)
+            for seed in (jax.grad(mean)(self._terms(i, blank), inputs, blank, i) for i in means)
         ]
         start = {i: self._pin(i, jnp.zeros_like(sources[i])) for i in moved if not self._stacked[i]}
         xs = self._stacks(sources), seeds
         sums, (stacks, parts) = lax.scan(body, [start] * len(means), xs, self._cut.count)
         kept = self._join(stacks)
-        results = [*self.finish(kept, arrays), *kept]
+        results = [*self.finish(kept, arrays), *kept[: len(blank)]]
         for index, summed, stacked in zip(means, sums, parts, strict=True):
             zeros = [_jax.zeros(jax.typeof(x).to_ct_aval()) for x in sources]
             [through] = unprepare(_merged(summed | stacked, zeros))
             direct = jax.grad(mean, 1)({}, inputs, kept, index)
             results += [through[i] + direct[i] for i in moving]
         return results
+
+    def _terms(self, index: int, kept: Sequence[Any]) -> Some:
+        """Returns those of the kept arrays that a mean reads."""
+        eqns = _jax.needed(self._tail, [self._wanted[index]])
+        return {
+            i: kept[i]
+            for i, (var, total) in enumerate(self._cut.kept)
+            if (total in eqns if total else any(var in _jax.variables(e.invars) for e in eqns))
+        }
 
     def _moved(self, moving: Sequence[int]) -> list[int]:
         """Returns the sources that have a derivative by the inputs in `moving`."""
@@ -189,14 +200,9 @@ class Passes:
             if not self._stacked[i]
         }
 
-        def bind(eqn: JaxprEqn, *arrays: Any, **changed: Any) -> list[Any]:
-            if spellings.picks_one_a_row(eqn) and eqn.invars[0] in cut.inside:
-                shape = shape_of(cut.layouts[eqn.outvars[0]], self._block)
-                return [spellings.pick(eqn, _wide(arrays[0]), arrays[1]).reshape(shape)]
-            return self._bind(eqn, *arrays, **changed)
-
         def chunk(*pieces: Any) -> list[Any]:
             given = {i: _read_as(self._pin(i, pieces[i]), x) for i, x in weights.items()}
+            bind = spellings.picking(self._bind, cut.inside)
             out = list(map(_wide, self._plan.run(_merged(given, pieces), self._block, bind)))
             kept = [cut.reduced(x, *pair) for x, pair in zip(out, cut.kept, strict=False)]
             return kept + [lax.argmax(x, x.ndim - 1, np.int32) for x in out[len(kept) :]]

@@ -108,7 +108,8 @@ def _differentiable(passes: Passes, means: Sequence[int], plain: bool) -> Callab
     def again(*arrays: Any) -> list[Any]:
         """Takes what the chunks kept too, so that only their derivatives need another loop."""
         arrays, kept = arrays[: -len(passes.kept_avals)], arrays[-len(passes.kept_avals) :]
-        return passes.finish(list(map(_known, passes.chunks(*arrays), kept)), arrays)
+        made = passes.chunks(*arrays)
+        return passes.finish([*map(_known, made, kept), *made[len(kept) :]], arrays)
 
     def jvp(arrays: Sequence[Any], dots: dict[int, Any]) -> tuple[list[Any], list[Any]]:
         types = [jax.typeof(arrays[i]).to_ct_aval() for i in dots]

@@ -1,7 +1,7 @@
 """The ways to shift rows and to pick a label's logit, in forms that keep rows apart."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -113,7 +113,7 @@ def _is_zero(atom: Any, known: Mapping[Var, JaxprEqn]) -> bool:
     return eqn is not None and eqn.primitive.name in _PASS_ON and _is_zero(eqn.invars[0], known)
 
 
-def picks_one_a_row(eqn: Any) -> bool:
+def _picks_one_a_row(eqn: Any) -> bool:
     """Returns whether an op is a gather of one float from each row, in the order of the rows."""
     if eqn.primitive.name != "gather":
         return False
@@ -124,6 +124,7 @@ def picks_one_a_row(eqn: Any) -> bool:
     return (
         jnp.issubdtype(operand.aval.dtype, jnp.floating)
         and length > 1
+        and not numbers.offset_dims
         and eqn.invars[1].aval.size == rows == operand.aval.size // length
         and all(
             list(dims) == sorted(dims)
@@ -132,19 +133,60 @@ def picks_one_a_row(eqn: Any) -> bool:
     )
 
 
-def pick(eqn: JaxprEqn, operand: Any, indices: Any) -> Any:
-    """Returns such a gather as a masked sum, whose derivative XLA fuses, unlike a scatter."""
-    [dim], mode = eqn.params["dimension_numbers"].start_index_map, eqn.params["mode"]
-    length, rows = operand.shape[dim], (*operand.shape[:dim], *operand.shape[dim + 1 :])
-    indices = indices.reshape(rows)
-    indices = indices if indices.dtype.itemsize >= 4 else indices.astype(np.int32)
-    nearest = jnp.clip(indices, 0, length - 1)
-    positions = lax.broadcasted_iota(
-        indices.dtype, operand.shape, dim, out_sharding=jax.typeof(operand).sharding
+def picking(bind: axes.Bind, logits: Collection[Var]) -> axes.Bind:
+    """Returns `bind`, but with each label's logit picked in a way that XLA fuses with a softmax.
+
+    A gather's derivative is a scatter into zeros as large as the logits, so it becomes a mask. And
+    it moves ahead of any shift of whole rows, as in `log_softmax`, which saves a pass over them.
+    """
+    shifts: dict[int, tuple[Any, JaxprEqn, Sequence[Any]]] = {}
+
+    def picked(array: Any, indices: Any, dim: int) -> Any:
+        if id(array) in shifts:
+            _, eqn, (before, shift) = shifts[id(array)]
+            if (
+                np.ndim(shift) == array.ndim
+                and shift.shape[dim] == 1
+                and before.shape == array.shape
+            ):
+                return bind(eqn, picked(before, indices, dim), shift)[0]
+        return _masked(dim, array.astype(jnp.promote_types(array.dtype, np.float32)), indices)
+
+    def bound(eqn: JaxprEqn, *arrays: Any, **changed: Any) -> list[Any]:
+        if not _picks_one_a_row(eqn) or eqn.invars[0] not in logits:
+            results = bind(eqn, *arrays, **changed)
+            if eqn.primitive.name in ("add", "sub") and np.ndim(arrays[0]):
+                shifts[id(results[0])] = results[0], eqn, arrays
+            return results
+        (operand, indices), mode = arrays, eqn.params["mode"]
+        [dim], shape = eqn.params["dimension_numbers"].start_index_map, indices.shape[:-1]
+        indices = indices.reshape(*operand.shape[:dim], 1, *operand.shape[dim + 1 :])
+        indices = indices if indices.dtype.itemsize >= 4 else indices.astype(np.int32)
+        nearest = jnp.clip(indices, 0, operand.shape[dim] - 1)
+        found = picked(operand, nearest, dim)
+        if mode == lax.GatherScatterMode.FILL_OR_DROP:
+            found = jnp.where(indices == nearest, found, eqn.params["fill_value"])
+        elif mode != lax.GatherScatterMode.CLIP:  # JAX clips the gather, and drops its gradient.
+            found = jnp.where(indices == nearest, found, lax.stop_gradient(found))
+        return [found.reshape(shape)]
+
+    return bound
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _masked(dim: int, array: Any, indices: Any) -> Any:
+    """Returns the element at each index, as a maximum that shares the pass for the row's own."""
+    return jnp.where(_positions(dim, array, indices) == indices, array, -np.inf).max(
+        dim, keepdims=True
     )
-    found = jnp.where(positions == jnp.expand_dims(nearest, dim), operand, 0).sum(dim)
-    if mode == lax.GatherScatterMode.FILL_OR_DROP:
-        found = jnp.where(indices == nearest, found, eqn.params["fill_value"])
-    elif mode != lax.GatherScatterMode.CLIP:  # JAX clips the gather, and drops its gradient.
-        found = jnp.where(indices == nearest, found, lax.stop_gradient(found))
-    return found
+
+
+@_masked.defjvp
+def _masked_jvp(dim: int, primals: Any, dots: Any) -> tuple[Any, Any]:
+    tangents = jnp.where(_positions(dim, *primals) == primals[1], dots[0], 0)
+    return _masked(dim, *primals), tangents.sum(dim, keepdims=True)
+
+
+def _positions(dim: int, array: Any, indices: Any) -> Any:
+    sharding = jax.typeof(array).sharding
+    return lax.broadcasted_iota(indices.dtype, array.shape, dim, out_sharding=sharding)
