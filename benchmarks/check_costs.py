@@ -1,6 +1,7 @@
-"""Fails if a memory or traffic figure from XLA's H100 compiler misses its target.
+"""Fails if a figure from XLA's H100 compiler, or a real-size model's error, misses its target.
 
-Those figures are deterministic, so CI can hold them. Timings stay out.
+Memory, traffic and collectives are deterministic, so CI can hold them. Timings stay out, and so
+do the smaller models' errors, which lie within the spread between CPUs of their targets.
 """
 
 import argparse
@@ -9,8 +10,11 @@ import multiprocessing
 import sys
 from collections.abc import Sequence
 
-from benchmarks import h100, rows, serving, targets
+from benchmarks import accuracy, collectives, h100, rows, targets
 from benchmarks.models import MODELS
+
+COLLECTIVES = "collectives"
+WITH_ERROR = ("gpt2", "gpt2_long")
 
 
 def compile_row(name: str, row: str) -> dict[str, float]:
@@ -21,24 +25,46 @@ def compile_row(name: str, row: str) -> dict[str, float]:
     return {"memory": cost.memory_mib, "traffic": cost.traffic_gib}
 
 
+def errors(name: str) -> dict[tuple[str, str], float]:
+    """Returns the gradient error of each of a model's rows that a target compares."""
+    error = accuracy.GradientError(MODELS[name], MODELS[name].configs["small"])
+    pairs = (
+        pair for (n, *pair), limits in targets.RATIOS.items() if n == name and "error" in limits
+    )
+    return {(name, row): error(row) for row in dict.fromkeys(row for pair in pairs for row in pair)}
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    names = [*dict.fromkeys(name for name, *_ in targets.RATIOS), "decoding"]
+    names = [*dict.fromkeys(name for name, *_ in targets.RATIOS), COLLECTIVES]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=names, default=names)
     parser.add_argument("--jobs", type=int, default=2, help="how many compiles run at once")
     args = parser.parse_args(argv)
+    if args.jobs < 1:
+        parser.error("--jobs must be at least 1.")
     h100.require(parser)
 
     # A row may serve several targets. The slowest compiles are listed first.
     needed = dict.fromkeys(
         (name, row) for name, *pair in targets.RATIOS if name in args.models for row in pair
     )
+    layouts = collectives.LAYOUTS if COLLECTIVES in args.models else ()
     context = multiprocessing.get_context("spawn")  # JAX's threads do not survive a fork.
     with concurrent.futures.ProcessPoolExecutor(args.jobs, context) as pool:
-        jobs = {key: pool.submit(compile_row, *key) for key in needed}
-        found = list(targets.of_results({key: job.result() for key, job in jobs.items()}))
-    if "decoding" in args.models:
-        found += serving.costs()
+        costs = {key: pool.submit(compile_row, *key) for key in needed}
+        accuracies = [pool.submit(errors, name) for name in WITH_ERROR if name in args.models]
+        sent = {
+            (layout, row): pool.submit(collectives.mebibytes, layout, row)
+            for layout in layouts
+            for row in collectives.ROWS
+        }
+        results = {key: job.result() for key, job in costs.items()}
+        for key, error in (item for job in accuracies for item in job.result().items()):
+            results[key]["error"] = error
+        found = [
+            *targets.of_results(results),
+            *collectives.of_results({key: job.result() for key, job in sent.items()}),
+        ]
     print(*found, sep="\n")
     return 0 if all(target.met for target in found) else 1
 

@@ -45,11 +45,13 @@ def gather(w: jax.Array, manual: bool) -> jax.Array:
     return jax.lax.all_gather(w, "x", tiled=True) if manual else w
 
 
-def dense_by_hand(manual: bool, reduce_dtype: Any) -> Callable[[jax.Array, jax.Array], jax.Array]:
-    """Returns a layer that gathers its weight in bf16, and sums its gradient in `reduce_dtype`."""
+def dense_by_hand(
+    gathered: Callable[[jax.Array], jax.Array], manual: bool, reduce_dtype: Any
+) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    """Returns a layer that gathers its weight once in bf16, and sums its gradient in `reduce_dtype`."""
 
     def forward(x: jax.Array, w: jax.Array) -> tuple[jax.Array, Any]:
-        w = gather(w.astype(BF16), manual)
+        w = gathered(w.astype(BF16))
         return x @ w, (x, w)
 
     def backward(saved: Any, g: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -77,8 +79,14 @@ def compile_text(layout: str, row: str) -> str:
         )
         return lambda x, w: pin(dense(pin(x), w))
 
+    def gathered(w: jax.Array) -> jax.Array:
+        if layout == "FSDP, jit":  # Or the compiler would gather it again in the backward pass.
+            return jax.lax.with_sharding_constraint(w, jax.NamedSharding(mesh, P()))
+        return gather(w, manual)
+
     if by_hand:
-        fn = functools.partial(loss, dense=constrained(dense_by_hand(manual, reduce_dtype)))
+        dense = dense_by_hand(gathered, manual, reduce_dtype)
+        fn = functools.partial(loss, dense=constrained(dense))
     else:
         fn = functools.partial(loss, dense=constrained(lambda x, w: x @ gather(w, manual)))
         fn = autoprec.autocast(autoprec.get_policy("bf16", reduce_dtype=reduce_dtype))(fn)

@@ -93,7 +93,7 @@ GPT2 = Model(
     hand_cast_losses(loss, *REAL_SIZE_ROWS),
     {
         "full": Config(layers=12, heads=12, width=768, context=1024, batch=16, vocab=50304),
-        "small": Config(layers=2, heads=2, width=128, context=512, batch=4, vocab=4096),
+        "small": Config(layers=2, heads=2, width=128, context=512, batch=4, vocab=8192),
         "tiny": TINY,
     },
 )
@@ -102,7 +102,7 @@ LONG = Model(
     GPT2.losses,
     {
         "full": Config(layers=4, heads=12, width=768, context=8192, batch=2, vocab=50304),
-        "small": Config(layers=2, heads=2, width=128, context=2048, batch=1, vocab=4096),
+        "small": Config(layers=2, heads=2, width=128, context=2048, batch=1, vocab=8192),
         "tiny": TINY,
     },
 )

@@ -1,7 +1,7 @@
 """Runs a head that has been cut: its values, and with them the gradients of its means."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,14 @@ from autoprec._rewrites.loss_head import spellings
 from autoprec._rewrites.loss_head.cuts import Cut
 
 Some = dict[int, Any]  # Some arrays of a list, by position.
+
+
+class _Operand(NamedTuple):
+    """A source that only a matmul reads, and the dimensions that the matmul sums over."""
+
+    dtype: np.dtype
+    reduce_dtype: np.dtype
+    summed: Sequence[int]
 
 
 class _Plan(axes.Plan):
@@ -44,8 +52,9 @@ class Passes:
         wanted: Sequence[Var],
         guessed: Sequence[Var],
         bind: axes.Bind,
-        operand_dtypes: Mapping[JaxprEqn, np.dtype],
+        dots: Mapping[JaxprEqn, tuple[np.dtype, np.dtype]],
     ) -> None:
+        """`dots` has each head's operand dtype, and that in which devices sum its gradient."""
         self._jaxpr, self._cut, self._wanted, self._bind = jaxpr, cut, wanted, bind
         kept = [var for var, _ in cut.kept]
         given = [(var, only(cut.layouts[var], {cut.axis})) for var in (*kept, *guessed)]
@@ -54,13 +63,12 @@ class Passes:
         self._stacked = [bool(axes_of(layout)) for _, layout in self._plan.sources]
         self._tail = _jax.needed(jaxpr.eqns, wanted, set(kept))
         self.unchunked = self._tail + _jax.needed(jaxpr.eqns, [x for x, _ in self._plan.sources])
-        # The sources that only a matmul reads, with its dtype and the dimensions that it sums over.
-        self._operands: dict[int, tuple[np.dtype, Sequence[int]]] = {}
+        self._operands: dict[int, _Operand] = {}
         readers = _jax.readers(jaxpr)
         for i, (var, _) in enumerate(self._plan.sources):
-            if len(readers[var]) == 1 and (dot := readers[var][0]) in operand_dtypes:
+            if len(readers[var]) == 1 and (dot := readers[var][0]) in dots:
                 summed = dot.params["dimension_numbers"][0][dot.invars.index(var)]
-                self._operands[i] = operand_dtypes[dot], summed
+                self._operands[i] = _Operand(*dots[dot], summed)
 
         self._layouts = [
             tuple(() if d in cut.summed(*pair) else dim for d, dim in enumerate(layout))
@@ -169,13 +177,13 @@ class Passes:
         """Returns the sources: stacks of chunks, or in float32, since their gradients are sums."""
         sources = self._plan.prepare(arrays, self._bind)
         for i, (_, layout) in enumerate(self._plan.sources):
-            if self._stacked[i]:
-                array = (
-                    cast(sources[i], self._operands[i][0]) if i in self._operands else sources[i]
-                )
-                sources[i] = self._split(array, layout, "edge")
-            else:
-                sources[i] = self._pin(i, _wide(sources[i]))
+            array, operand = sources[i], self._operands.get(i)
+            if operand and (self._stacked[i] or operand.reduce_dtype == operand.dtype):
+                array = cast(array, operand.dtype)
+            stacked = self._stacked[i]
+            sources[i] = (
+                self._split(array, layout, "edge") if stacked else _wide(self._pin(i, array))
+            )
         return sources
 
     def _pin(self, index: int, array: Any) -> Any:
@@ -183,7 +191,7 @@ class Passes:
         mesh = self._cut.mesh
         if index not in self._operands or not mesh.auto_axes or mesh.explicit_axes:
             return array
-        summed = self._operands[index][1]
+        summed = self._operands[index].summed
         spec = (None if dim in summed else jax.P.UNCONSTRAINED for dim in range(array.ndim))
         return lax.with_sharding_constraint(array, jax.NamedSharding(mesh, jax.P(*spec)))
 
@@ -195,8 +203,8 @@ class Passes:
         """Returns the function from one chunk of each source to what that chunk keeps."""
         cut = self._cut
         weights = {
-            i: self._pin(i, cast(sources[i], dtype))
-            for i, (dtype, _) in self._operands.items()
+            i: self._pin(i, cast(sources[i], operand.dtype))
+            for i, operand in self._operands.items()
             if not self._stacked[i]
         }
 

@@ -46,7 +46,7 @@ def plan(window: Window, count: int) -> Replacement | Declined:
     def bind(eqn: JaxprEqn, *arrays: Any, **changed: Any) -> list[Any]:
         return window.bind(eqn, *arrays, wide=eqn in decided, **changed)
 
-    dtypes = {dot: format.operand_dtype for dot, (_, format, _) in decided.items() if format}
+    dtypes = {dot: (f.operand_dtype, m.reduce_dtype) for dot, (m, f, _) in decided.items() if f}
     guessed = [x for x in whole if x in cut.inside and cut.axis not in axes_of(cut.layouts[x][-1:])]
     passes = Passes(jaxpr, cut, wanted, guessed, bind, dtypes)
     if not set(dots).isdisjoint(passes.unchunked):
@@ -55,7 +55,7 @@ def plan(window: Window, count: int) -> Replacement | Declined:
     # Reports and delayed scaling read the program before it is lowered, so it must be plain.
     delayed = any(is_delayed(format) for _, format, _ in decided.values())
     plain = delayed or window.op(dots[0], ()).site.region.report is not None
-    floats = {*dtypes.values(), *(var.aval.dtype for eqn in jaxpr.eqns for var in eqn.outvars)}
+    floats = {x for x, _ in dtypes.values()} | {v.aval.dtype for e in jaxpr.eqns for v in e.outvars}
     affine = cut.affine()
     means = [i for i, var in enumerate(wanted) if var in affine and not var.aval.shape]
     how = "the gradient of a sum or a mean comes from the same pass"
