@@ -48,7 +48,7 @@ def gather(w: jax.Array, manual: bool) -> jax.Array:
 def dense_by_hand(
     gathered: Callable[[jax.Array], jax.Array], manual: bool, reduce_dtype: Any
 ) -> Callable[[jax.Array, jax.Array], jax.Array]:
-    """Returns a layer that gathers its weight once in bf16, and sums its gradient in `reduce_dtype`."""
+    """Returns a layer that gathers its weight once in bf16, and sums gradients as asked."""
 
     def forward(x: jax.Array, w: jax.Array) -> tuple[jax.Array, Any]:
         w = gathered(w.astype(BF16))

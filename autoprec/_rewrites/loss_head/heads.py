@@ -38,6 +38,7 @@ _ESCAPES = (
 )
 _EXPONENTIALS = frozenset(("exp", "exp2", "logistic"))
 _LOGARITHMS = frozenset(("log", "log2", "log1p"))
+_SINKS = ("debug_callback", "debug_print")  # Nothing comes back from them.
 _RANKS = frozenset(("argmax", "argmin", "top_k"))
 
 
@@ -143,10 +144,9 @@ class Heads:
         first = [value for value in members if value not in self.twins]
         heads = dict.fromkeys(self._of[value] for value in first or members)
         head = max(heads, key=lambda head: (not head.logits.obstacle, head.summed))
-        whole = sum(map(self._is_whole, step.operands))
         grows = any(map(head.logits.is_whole, step.results))
         if step.is_matmul:  # Only a sum of products belongs.
-            return None if grows or 0 < whole < len({*step.operands}) else head
+            return None if grows or len({*map(head.logits.is_whole, step.operands)}) > 1 else head
         if first:
             return head
         indexes = grows and not any(value.dtype in CASTABLE for value in members)
@@ -162,7 +162,7 @@ class Heads:
                 if reader == "a matmul" and not logits.is_scored:
                     logits.note.kind = ""  # It is a hidden layer.
         for value in values:
-            if value in self.twins:
+            if value in self.twins and reader not in _SINKS:
                 self._of[value].logits.pinned = True
         return list(map(self.shown, values))
 

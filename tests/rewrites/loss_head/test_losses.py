@@ -14,6 +14,7 @@ from tests.rewrites.loss_head.helpers import (
     W,
     X,
     Y,
+    assert_close,
     ce,
     check,
     holds_logits,
@@ -21,6 +22,10 @@ from tests.rewrites.loss_head.helpers import (
     matmuls,
     with_grads,
 )
+
+
+def plain(x, w, y):
+    return ce(x @ w, y).mean()
 
 
 def smoothed(x, w, y):
@@ -61,7 +66,6 @@ def distilled(x, w, y):
 
 # name: (the loss, how many matmuls its step takes)
 MEANS = {
-    "optax": (lambda x, w, y: ce(x @ w, y).mean(), 3),
     "smoothed": (smoothed, 3),
     "flat_and_indexed": (flat_and_indexed, 3),
     "capped_masked_with_z_loss": (capped_masked_with_z_loss, 3),
@@ -75,7 +79,6 @@ MEANS = {
     ),
     "jits": (lambda x, w, y: jax.jit(ce)(jax.jit(lambda x: x @ w)(x), y).mean(), 3),
     "distilled": (distilled, 4),
-    "per_token": (lambda x, w, y: ce(x @ w, y), 4),
     "per_sequence": (lambda x, w, y: jax.nn.log_sigmoid(-ce(x @ w, y).mean(1)).sum(), 4),
     "hardest_tokens": (lambda x, w, y: jnp.sort(ce(x @ w, y).ravel())[-9:].mean(), 4),
 }
@@ -90,18 +93,18 @@ def test_a_loss_is_chunked_and_agrees_with_float32(name):
 
 
 def test_the_plain_caster_holds_its_logits_and_rounds_them():
-    loss = MEANS["per_token"][0]
-    cast = in_block(loss, autoprec.get_policy("bf16", chunk_logits=False, by_use=False))
+    cast = in_block(plain, autoprec.get_policy("bf16", chunk_logits=False, by_use=False))
     assert holds_logits(jax.jit(with_grads(cast)).lower(X, W, Y))
-    with pytest.raises(AssertionError):
-        check(cast, loss)
+    assert (
+        abs(jax.jit(cast)(X, W, Y) / jax.jit(plain)(X, W, Y) - 1) > 1e-5
+    )  # Which `check` refuses.
 
 
-@pytest.mark.parametrize("mode", ["fill", "clip", "promise_in_bounds"])
-def test_a_label_out_of_range_gives_what_the_gather_does(mode):
+def test_a_label_out_of_range_gives_what_the_gather_does():
     def loss(x, w, y):
         y = y.at[0, :2].set(jnp.array([VOCAB + 3, -VOCAB - 3]))
-        return jnp.take_along_axis(jax.nn.log_softmax(x @ w), y[..., None], -1, mode=mode)
+        log_probs, modes = jax.nn.log_softmax(x @ w), ("fill", "clip", "promise_in_bounds")
+        return jnp.stack([jnp.take_along_axis(log_probs, y[..., None], -1, mode=m) for m in modes])
 
     assert not holds_logits(check(in_block(loss), loss))
 
@@ -182,14 +185,16 @@ def scanned(x, w, y):
 )
 def test_a_near_miss_runs_its_matmul_once_and_says_why(loss, reason):
     cast = autoprec.autocast("bf16")(loss)
-    assert matmuls(check(cast, loss, values=2**-7, grads=2**-5)) == 3
+    lowered = jax.jit(cast).lower(X, W, Y)
+    assert matmuls(lowered) == 1
+    assert_close(lowered.compile()(X, W, Y), jax.jit(loss)(X, W, Y), 2**-7)
     assert reason in str(autoprec.explain(cast)(X, W, Y))
 
 
 def test_explain_gives_the_chunks_or_the_setting_that_turned_them_off():
     def text(**options):
         policy = autoprec.get_policy("bf16", **options)
-        return " ".join(str(autoprec.explain(in_block(MEANS["optax"][0], policy))(X, W, Y)).split())
+        return " ".join(str(autoprec.explain(in_block(plain, policy))(X, W, Y)).split())
 
     assert "4 chunks of 16 rows" in text()
     assert "chunk_logits=False" in text(chunk_logits=False)

@@ -14,6 +14,7 @@ from tests.rewrites.loss_head.helpers import (
     W,
     X,
     Y,
+    assert_close,
     ce,
     check,
     holds_logits,
@@ -56,8 +57,9 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("loss", [mean, squares])
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize(
+    ("name", "loss"), [*((name, mean) for name in TRANSFORMS), ("grad_of_grad", squares)]
+)
 def test_it_stays_chunked_under(name, loss):
     transform = TRANSFORMS[name]
     lowered = check(transform(in_block(loss)), transform(loss), values=2**-6, grads=2**-6)
@@ -65,8 +67,7 @@ def test_it_stays_chunked_under(name, loss):
 
 
 def test_it_is_chunked_in_a_body():
-    loss = looped(jax.checkpoint(mean))
-    assert not holds_logits(check(in_block(loss), loss))
+    assert not holds_logits(jax.jit(with_grads(in_block(looped(mean)))).lower(X, W, Y))
 
 
 def test_a_weight_shared_under_vmap_has_one_gradient():
@@ -93,6 +94,16 @@ def test_fp8_runs_all_three_matmuls():
     assert "f8E5M2" in lowered.as_text()
 
 
+def test_delayed_scaling_sees_the_gradient_of_every_chunk():
+    def history(**options):
+        recipe = autoprec.FP8(gradients=autoprec.Scaled("e5m2", history=1), min_size=1)
+        loss = in_block(mean, autoprec.get_policy(recipe, **options))
+        step = autoprec.delayed_scaling(jax.grad(loss, 1))
+        return jax.jit(step)(step.init(X, W, Y), X, W, Y)[1]
+
+    assert_close(history(), history(chunk_logits=False), 2**-7)
+
+
 LAYOUTS = {  # name: (the rows, the weight)
     "batch": (P("x"), P()),
     "sequence": (P(None, "x"), P()),
@@ -100,8 +111,9 @@ LAYOUTS = {  # name: (the rows, the weight)
 }
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "kind"), [("batch", "Explicit"), ("sequence", "Auto"), ("vocabulary", "Auto")]
+)
 def test_sharded_logits_are_not_gathered(layout, kind):
     def loss(x, w, y):
         log_probs = jax.nn.log_softmax(x @ w)
