@@ -64,7 +64,7 @@ def check_arguments(name: str, fn: Any, argnums: Any) -> None:
         )
 
 
-class Call:
+class UserCall:
     """A function with its arguments. Arrays are traced, and everything else is passed as it is."""
 
     def __init__(

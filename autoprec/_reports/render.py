@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from rich import box
 from rich.console import Console, Group, RenderableType
-from rich.table import Table as RichTable
+from rich.table import Table
 from rich.text import Text
 
 from autoprec._policy.dtypes import NAMES
@@ -24,7 +24,7 @@ _CELL = "padding:2px 10px;white-space:nowrap;text-align:{}"
 _LONGEST_PATH = 44
 
 
-class Span(NamedTuple):
+class Phrase(NamedTuple):
     """Text with a tone. It is never read as markup."""
 
     text: str
@@ -52,7 +52,7 @@ class Shown:
         width = shutil.get_terminal_size((120, 24)).columns
         console = Console(file=out, width=width, force_jupyter=False, color_system=None)
         for block in self._blocks():
-            console.print(_to_rich(block), soft_wrap=not isinstance(block, Table))
+            console.print(_to_rich(block), soft_wrap=not isinstance(block, Sheet))
         return "\n".join(line.rstrip() for line in out.getvalue().splitlines()).strip("\n")
 
     def _repr_html_(self) -> str:
@@ -60,19 +60,19 @@ class Shown:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Table(Shown):
+class Sheet(Shown):
     """Rows under headings. The columns in `numeric` are aligned right."""
 
     title: str
     headings: Sequence[str]
-    rows: Sequence[Sequence[Span]]
+    rows: Sequence[Sequence[Phrase]]
     numeric: Sequence[str] = ()
 
     def _blocks(self) -> Iterable["Block"]:
         return [self]
 
 
-Block = Span | Code | Table
+Block = Phrase | Code | Sheet
 
 
 def dtype_name(dtype: Any) -> str:
@@ -112,11 +112,11 @@ def scale_text(scale: float) -> str:
 
 
 def _to_rich(block: Block) -> RenderableType:
-    if isinstance(block, Span):
+    if isinstance(block, Phrase):
         return Text(block.text, block.tone)
     if isinstance(block, Code):
         return Text(block.text, "bold")
-    table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
     first, *others = block.headings
     rigid = [not any(" " in row[i + 1].text for row in block.rows) for i in range(len(others))]
     # Columns of several words wrap first, so that a path can be copied into a rule.
@@ -132,13 +132,13 @@ def _to_rich(block: Block) -> RenderableType:
 
 
 def _to_html(block: Block) -> str:
-    if isinstance(block, Span):
+    if isinstance(block, Phrase):
         return _tag("p", block, "margin:4px 0")
     if isinstance(block, Code):
-        return _tag("pre", Span(block.text), "margin:4px 2em;white-space:pre-wrap")
+        return _tag("pre", Phrase(block.text), "margin:4px 2em;white-space:pre-wrap")
     styles = [_CELL.format("right" if h in block.numeric else "left") for h in block.headings]
     head = "".join(
-        _tag("th", Span(heading), f"{style};border-bottom:1px solid #8888")
+        _tag("th", Phrase(heading), f"{style};border-bottom:1px solid #8888")
         for heading, style in zip(block.headings, styles, strict=True)
     )
     rows = (
@@ -147,11 +147,11 @@ def _to_html(block: Block) -> str:
     )
     return (
         '<table style="border-collapse:collapse;margin:12px 0">'
-        + _tag("caption", Span(block.title), "text-align:left;font-weight:bold;caption-side:top")
+        + _tag("caption", Phrase(block.title), "text-align:left;font-weight:bold;caption-side:top")
         + f"<thead><tr>{head}</tr></thead>"
         + f"<tbody>{''.join(f'<tr>{row}</tr>' for row in rows)}</tbody></table>"
     )
 
 
-def _tag(name: str, span: Span, style: str) -> str:
+def _tag(name: str, span: Phrase, style: str) -> str:
     return f'<{name} style="{style};{_CSS.get(span.tone, "")}">{html.escape(span.text)}</{name}>'

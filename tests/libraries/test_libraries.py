@@ -184,7 +184,7 @@ def test_a_keras_model_trains_as_in_float32_with_narrow_matmuls(policy):
     x = layers.Reshape((64, 32))(layers.Activation("gelu")(layers.BatchNormalization()(x)))
     x = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 16)(x, x))
     x = layers.Dense(64, activation="gelu")(x)
-    model = keras.Model(images, layers.Dense(10)(layers.GlobalAveragePooling1D()(x)))
+    model = keras.Model(images, layers.Dense(10, name="head")(layers.GlobalAveragePooling1D()(x)))
     batch, labels = normal(0, 32, 8, 8, 3), np.arange(32) % 10
     state = [variable.value for variable in model.non_trainable_variables]
 
@@ -195,6 +195,10 @@ def test_a_keras_model_trains_as_in_float32_with_narrow_matmuls(policy):
     weights = [variable.value for variable in model.trainable_variables]
     cast = autoprec.autocast(policy)(loss)
     assert jaxprs.narrow_share(jaxprs.trace(jax.grad(cast), weights)) > 0.99
+    ruled = autoprec.explain(loss, autoprec.get_policy(policy, modules={"head": "f32"}))(weights)
+    assert [(op.module, op.source.split(":")[0]) for op in ruled.wide_matmuls] == [
+        ("head", __file__)
+    ]
     want_gradient, want = train(loss, weights, 60, 0.01)
     gradient, losses = train(cast, weights, 60, 0.01)
     assert relative(gradient, want_gradient) < 0.05

@@ -17,7 +17,7 @@ from autoprec._reports.audit.clock import Clock
 from autoprec._reports.audit.findings import Audit
 from autoprec._reports.audit.trials import Outcome, Tolerance, Trials
 from autoprec._reports.audit.watch import Overflow
-from autoprec._reports.call import ArgNums, Call, check_arguments
+from autoprec._reports.call import ArgNums, UserCall, check_arguments
 from autoprec._reports.visits import is_inexact
 
 _UNNAMED = (
@@ -82,7 +82,7 @@ def audit(
         )
 
     def run(*args: Any, **kwargs: Any) -> Audit:
-        trials = Trials(Call(fn, args, kwargs, argnums), audited, Clock(progress=progress))
+        trials = Trials(UserCall(fn, args, kwargs, argnums), audited, Clock(progress=progress))
         if scale and not trials.differentiates:
             raise ValueError(
                 f"loss_scale={loss_scale} would have no effect, since {trials.why_forward_only}. "
@@ -161,7 +161,7 @@ def _float32_overflow(trials: Trials) -> Overflow | None:
     return dataclasses.replace(overflows[0], in_float32=True)
 
 
-def _with_true_pass(overflow: Overflow, call: Call, policy: Policy) -> Overflow:
+def _with_true_pass(overflow: Overflow, call: UserCall, policy: Policy) -> Overflow:
     """JAX computes part of each derivative, such as a square root's, beside the forward ops."""
     forward = call.forward(policy, plain=True).visits
     ops = {(visit.eqn.primitive.name, visit.place.source) for visit in forward}

@@ -15,7 +15,7 @@ from autoprec._reports.audit.plot import plot_ranges
 from autoprec._reports.audit.source import policy_source
 from autoprec._reports.audit.watch import Overflow
 from autoprec._reports.place import label
-from autoprec._reports.render import BAD, GOOD, QUIET, WARN, Span, percent_text, scale_text
+from autoprec._reports.render import BAD, GOOD, QUIET, WARN, Phrase, percent_text, scale_text
 
 _LONG_LOOP = 48  # A loop longer than this runs over time, not over layers.
 _MOST_ROWS = 10
@@ -89,7 +89,7 @@ class Audit(render.Shown):
         """Whether the policy or the loss scale must change."""
         return self.findings[0].needs_action or self.policy not in (None, self.audited_policy)
 
-    def table(self) -> render.Table:
+    def table(self) -> render.Sheet:
         """Returns a table of every matmul, in the program's order, to print or to display."""
         return self._table("Each matmul against float32", self.matmuls)
 
@@ -111,21 +111,21 @@ class Audit(render.Shown):
 
     def _blocks(self) -> Iterator[render.Block]:
         if self.needs_action:
-            yield Span(f"{self.audited_policy!r} needs action: {self._remedy()}.", BAD)
+            yield Phrase(f"{self.audited_policy!r} needs action: {self._remedy()}.", BAD)
         else:
-            yield Span(f"{self.audited_policy!r} needs no action.", GOOD)
+            yield Phrase(f"{self.audited_policy!r} needs no action.", GOOD)
         for finding in self.findings:
             lead, tone = ("Needs action", BAD) if finding.needs_action else ("Harmless", "")
-            yield Span(f"- {lead}: {finding.text}", tone)
+            yield Phrase(f"- {lead}: {finding.text}", tone)
         if scale := self._better_scale:
             error = f"at which the gradient's error is {self.scaled_gradient_error:.2g}"
-            yield Span(f"Recommended loss scale: {scale_text(scale)}, {error}")
+            yield Phrase(f"Recommended loss scale: {scale_text(scale)}, {error}")
         if worst := sorted(_shown(self.matmuls), key=MatmulReport.rank)[:_MOST_ROWS]:
             some = f"The worst {len(worst)} of {len(self.matmuls)} matmuls; report.table() has all"
             yield self._table(
                 some if len(worst) < len(self.matmuls) else "Worst matmul first", worst
             )
-        yield from (Span(note, QUIET) for note in self.notes)
+        yield from (Phrase(note, QUIET) for note in self.notes)
         yield from self._search_result()
 
     def _remedy(self) -> str:
@@ -187,7 +187,7 @@ class Audit(render.Shown):
             "error", f"{text}; the largest absolute error is {self.absolute_error:.2g}.", is_off
         )
 
-    def _table(self, title: str, matmuls: Sequence[MatmulReport]) -> render.Table:
+    def _table(self, title: str, matmuls: Sequence[MatmulReport]) -> render.Sheet:
         scaled = f"at {scale_text(self._better_scale or 1)}"
         has_gradients = any(matmul.underflow is not None for matmul in self.matmuls)
         columns = dict.fromkeys(["Matmul", "Line", "Format", "Error", "Headroom"], True)
@@ -195,14 +195,14 @@ class Audit(render.Shown):
         columns |= {"Underflow": has_gradients, scaled: bool(self._better_scale), "Action": True}
         rows = [list(itertools.compress(_row(matmul), columns.values())) for matmul in matmuls]
         headings = [heading for heading, is_shown in columns.items() if is_shown]
-        return render.Table(title, headings, rows, ["Error", "Headroom", "Underflow", scaled])
+        return render.Sheet(title, headings, rows, ["Error", "Headroom", "Underflow", scaled])
 
     def _search_result(self) -> Iterator[render.Block]:
         bounds = [f"{self.tolerance:g}"] if self.tolerance else []
         bounds += [f"an absolute {self.absolute_tolerance:g}"] if self.absolute_tolerance else []
         within = " and ".join(bounds)
         if self.timed_out:
-            yield Span("The search ran out of time. A longer one may widen fewer layers.", WARN)
+            yield Phrase("The search ran out of time. A longer one may widen fewer layers.", WARN)
         if self.policy is not None:
             run = f"with a measured error of {self.policy_error:.2g}"
             if self.absolute_tolerance:
@@ -210,12 +210,12 @@ class Audit(render.Shown):
             if self.policy_scale != 1:
                 run += f" at loss scale {scale_text(self.policy_scale)}"
             if self.policy == self.audited_policy:
-                yield Span(f"The policy is within {within} as it is, {run}.", GOOD)
+                yield Phrase(f"The policy is within {within} as it is, {run}.", GOOD)
             else:
-                yield Span(f"Within {within}, {run}:")
+                yield Phrase(f"Within {within}, {run}:")
                 yield render.Code(f"policy = {policy_source(self.policy)}")
         elif bounds:
-            yield Span(
+            yield Phrase(
                 f"No policy is within {within}, even with every layer in float32. Look for 16-bit "
                 "arguments, casts or inner autocast blocks with autoprec.explain.",
                 BAD,
@@ -235,7 +235,7 @@ def _shown(matmuls: Sequence[MatmulReport]) -> list[MatmulReport]:
     return list(worst.values())
 
 
-def _row(matmul: MatmulReport) -> list[Span]:
+def _row(matmul: MatmulReport) -> list[Phrase]:
     headroom = matmul.headroom
     times = (
         ">1e6" if headroom > 1e6 else f"{headroom:,.0f}" if headroom >= 10 else f"{headroom:.2g}"
@@ -245,14 +245,14 @@ def _row(matmul: MatmulReport) -> list[Span]:
         for share in (matmul.underflow, matmul.scaled_underflow)
     )
     return [
-        Span(label(matmul.module or matmul.op, "", matmul.iteration)),
-        Span(os.path.basename(matmul.source), QUIET),
-        Span(matmul.format),
-        Span(f"{matmul.error:.1e}", BAD if matmul.error > NOTICEABLE else ""),
-        Span(f"{times}x", BAD if headroom < 1 else WARN if headroom < LITTLE_HEADROOM else ""),
-        Span(before, BAD if matmul.underflow_matters else ""),
-        Span(after),
-        Span(matmul.action or "none", {WIDEN: BAD, SCALE: WARN, "": QUIET}[matmul.action]),
+        Phrase(label(matmul.module or matmul.op, "", matmul.iteration)),
+        Phrase(os.path.basename(matmul.source), QUIET),
+        Phrase(matmul.format),
+        Phrase(f"{matmul.error:.1e}", BAD if matmul.error > NOTICEABLE else ""),
+        Phrase(f"{times}x", BAD if headroom < 1 else WARN if headroom < LITTLE_HEADROOM else ""),
+        Phrase(before, BAD if matmul.underflow_matters else ""),
+        Phrase(after),
+        Phrase(matmul.action or "none", {WIDEN: BAD, SCALE: WARN, "": QUIET}[matmul.action]),
     ]
 
 

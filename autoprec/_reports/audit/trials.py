@@ -17,7 +17,7 @@ from autoprec._reports.audit.fp8 import run_first_step
 from autoprec._reports.audit.probe import probed_matmul
 from autoprec._reports.audit.reference import Reference, squared_norm
 from autoprec._reports.audit.watch import Overflow, Watcher
-from autoprec._reports.call import Call, Program
+from autoprec._reports.call import Program, UserCall
 from autoprec._reports.visits import is_inexact
 
 
@@ -64,7 +64,7 @@ class Trials:
         is_finite: Whether the float32 run's results are.
     """
 
-    def __init__(self, call: Call, policy: Policy, clock: Clock) -> None:
+    def __init__(self, call: UserCall, policy: Policy, clock: Clock) -> None:
         for name, array in zip(call.names, call.arrays, strict=True):
             if isinstance(array, (jax.ShapeDtypeStruct, jax.core.Tracer)):
                 raise TypeError(
@@ -136,7 +136,7 @@ class Trials:
         return [*self._arrays, np.float32(scale)] if self.differentiates else self._arrays
 
 
-def _why_forward_only(call: Call) -> str:
+def _why_forward_only(call: UserCall) -> str:
     forward = call.as_written
     if forward.has_backward:
         return "the function takes its own gradient"

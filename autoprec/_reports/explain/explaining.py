@@ -9,7 +9,7 @@ from autoprec import _jax
 from autoprec._formats.registry import format_for
 from autoprec._policy import safety, uses
 from autoprec._policy.policy import Policy, PolicyLike, get_policy
-from autoprec._reports.call import ArgNums, Call, NotDifferentiable, Program, check_arguments
+from autoprec._reports.call import ArgNums, NotDifferentiable, Program, UserCall, check_arguments
 from autoprec._reports.explain import costs
 from autoprec._reports.explain.explanation import Explanation, Hazard, OpReport, Remark
 from autoprec._reports.explain.hazards import find_hazards
@@ -51,7 +51,7 @@ def explain(
     chosen = None if policy is None else get_policy(policy)
 
     def explained(*args: Any, **kwargs: Any) -> Explanation:
-        call = Call(fn, args, kwargs, argnums)
+        call = UserCall(fn, args, kwargs, argnums)
         program = call.forward(chosen)
         visits = program.visits
         whole, why_not = _with_backward(call, program, chosen)
@@ -80,7 +80,7 @@ def explain(
 
 
 def _with_backward(
-    call: Call, forward: Program, policy: Policy | None
+    call: UserCall, forward: Program, policy: Policy | None
 ) -> tuple[Program | None, str]:
     """Returns the program with its backward pass, or None and the reason."""
     if forward.has_backward:

@@ -9,7 +9,7 @@ from autoprec._policy import safety
 from autoprec._reports import render
 from autoprec._reports.explain.folding import fold
 from autoprec._reports.place import label
-from autoprec._reports.render import BAD, GOOD, QUIET, WARN, Span
+from autoprec._reports.render import BAD, GOOD, QUIET, WARN, Phrase
 
 _SHORT_NAMES = {
     "dot_general": "dot",
@@ -131,12 +131,12 @@ class Explanation(render.Shown):
         share = f"Narrow matmul FLOPs: {render.percent_text(self.narrow_share)} of {total}"
         unseen = bool(self.hidden)
         blocks: list[render.Block] = [
-            render.Table("What runs in which precision", headings, rows, ["FLOPs"]),
-            Span(share if self.matmul_flops else f"There are no matmuls{' in sight' * unseen}."),
+            render.Sheet("What runs in which precision", headings, rows, ["FLOPs"]),
+            Phrase(share if self.matmul_flops else f"There are no matmuls{' in sight' * unseen}."),
         ]
         if self.saved_bytes is not None:
             saved = render.bytes_text(self.saved_bytes)
-            blocks.append(Span(f"Saved for the backward pass: {saved}"))
+            blocks.append(Phrase(f"Saved for the backward pass: {saved}"))
         by_use = (op for op in self.ops if op.use and op.is_narrow)
         return [
             *blocks,
@@ -148,11 +148,11 @@ class Explanation(render.Shown):
             *_findings("Hidden matmul ({.name})", self.hidden, WARN),
             *_findings("{.dtype} matmul", self.fallbacks, ""),
             *_findings("{0.dtype} {0.kind} ({0.name})", self.hazards, BAD),
-            *(Span(note, QUIET) for note in self.notes),
+            *(Phrase(note, QUIET) for note in self.notes),
         ]
 
 
-def _rows(ops: Sequence[OpReport], hazards: Sequence[Hazard]) -> list[list[Span]]:
+def _rows(ops: Sequence[OpReport], hazards: Sequence[Hazard]) -> list[list[Phrase]]:
     """Returns a row for the matmuls and one for the other ops of each module, in each dtype."""
     flagged = {(label(h.module, h.source), h.name, h.dtype) for h in hazards}
     places: dict[str, dict[tuple[bool, str], list[OpReport]]] = defaultdict(dict)
@@ -169,11 +169,11 @@ def _rows(ops: Sequence[OpReport], hazards: Sequence[Hazard]) -> list[list[Span]
             group = [op for where in members for op in places[where][key]]
             flops = render.count_text(sum(op.flops for op in group))
             if group[0].is_matmul:
-                figures = Span(key[1], GOOD if group[0].is_narrow else WARN), Span(flops)
+                figures = Phrase(key[1], GOOD if group[0].is_narrow else WARN), Phrase(flops)
             else:
                 is_flagged = any((members[0], op.name, op.dtype) in flagged for op in group)
-                figures = Span(key[1], BAD if is_flagged else ""), Span(flops, QUIET)
-            rows.append([Span("" if i else title), Span(names), *figures, Span(rules)])
+                figures = Phrase(key[1], BAD if is_flagged else ""), Phrase(flops, QUIET)
+            rows.append([Phrase("" if i else title), Phrase(names), *figures, Phrase(rules)])
     return rows
 
 
@@ -191,7 +191,9 @@ def _rules(ops: Sequence[OpReport]) -> str:
     return ", ".join(sorted(rules - {"keep"} or rules, reverse=True))
 
 
-def _findings(template: str, items: Iterable[OpReport | Hazard | Remark], tone: str) -> list[Span]:
+def _findings(
+    template: str, items: Iterable[OpReport | Hazard | Remark], tone: str
+) -> list[Phrase]:
     """Returns one line for each finding and reason, with the places that have it."""
     found: dict[tuple[str, str], dict[str, dict[str, None]]] = defaultdict(dict)
     for item in items:
@@ -204,7 +206,7 @@ def _findings(template: str, items: Iterable[OpReport | Hazard | Remark], tone: 
             for source, modules in sources.items()
             for title in fold(modules)
         ]
-        lines.append(Span(f"{what} in {_some(places, ', ', _MOST_PLACES)}: {reason}", tone))
+        lines.append(Phrase(f"{what} in {_some(places, ', ', _MOST_PLACES)}: {reason}", tone))
     return lines
 
 
