@@ -23,11 +23,11 @@ TIME_VENV := $(if $(OWN_GPU),,$(VENVS)/$(if $(GPU),gpu,time)/installed)
 TIME_PYTHON := $(if $(OWN_GPU),"$(PYTHON)",$(dir $(TIME_VENV))bin/python)
 endif
 
-.PHONY: help demo test test-attention test-torchao test-libraries test-h100 test-gpu lint bench bench-time check-costs clean
+.PHONY: help demo test test-attention test-random test-torchao test-libraries test-h100 test-gpu lint bench bench-time check-costs clean
 .PRECIOUS: $(VENVS)/%/installed
 
 help:  ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "make %-15s %s\n", $$1, $$2}' Makefile
 
 demo: $(VENVS)/demo/installed  ## Train a small GPT in mixed precision
 	$(<D)/bin/python examples/train_gpt.py $(ARGS)
@@ -37,6 +37,9 @@ test: $(VENVS)/test/installed  ## Run the tests and the doctests
 
 test-attention: $(VENVS)/test/installed  ## Try every spelling of attention on every route
 	$(<D)/bin/python -m pytest -q -n 2 tests/rewrites/attention/exhaustive.py $(ARGS)
+
+test-random: $(VENVS)/test/installed  ## Compare 2000 random programs with recompute=False
+	$(<D)/bin/python -m tests.rewrites.programs $(or $(ARGS),0 2000)
 
 test-torchao: $(VENVS)/torchao/installed  ## Compare FP8, int8 and the benchmark with torch
 	$(<D)/bin/python -m pytest -q tests/formats/test_torchao.py tests/benchmarks/test_models.py $(ARGS)

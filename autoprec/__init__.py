@@ -21,6 +21,8 @@ from autoprec._training import (
     value_and_grad,
 )
 
+__version__ = "0.2.0"
+
 __all__ = [
     "FP8",
     "AutocastWarning",

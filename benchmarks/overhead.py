@@ -32,6 +32,27 @@ def trace_seconds(model: Model, cases: Sequence[tuple[str, Any]], rounds: int = 
     return [min(column) for column in zip(*times, strict=True)]
 
 
+def recurrence_seconds(*, autocast: bool, steps: int = 64, rounds: int = 2) -> float:
+    """Returns the least time to trace and compile an unrolled recurrence with a read-out a step."""
+
+    def total(b: jax.Array, u: jax.Array, v: jax.Array) -> jax.Array:
+        h, total = jnp.zeros(u.shape[1:]), jnp.zeros(())
+        for i in range(steps):
+            h = h * jax.nn.sigmoid(b) + u[i]
+            total += (h @ v).sum()
+        return total
+
+    def once() -> float:
+        jax.clear_caches()
+        shapes = [jax.ShapeDtypeStruct(s, jnp.float32) for s in ((64,), (steps, 32, 64), (64, 64))]
+        loss = autoprec.autocast("bf16")(total) if autocast else total
+        start = time.process_time()
+        jax.jit(jax.grad(loss, (0, 1, 2))).lower(*shapes).compile()
+        return time.process_time() - start
+
+    return min(once() for _ in range(rounds))
+
+
 def call_milliseconds(*, autocast: bool, arrays: int = 100, calls: int = 200) -> float:
     """Returns the least time of a call to a compiled step, inside a `with` block or not."""
 

@@ -3,8 +3,10 @@
 import functools
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import jax
+import jax.numpy as jnp
 
 import autoprec
 from benchmarks.models import MODELS, Model
@@ -18,9 +20,17 @@ POLICIES: dict[str, tuple[str, dict[str, Any]]] = {
     "fp8": ("fp8", {}),
     "fp8_rowwise": ("fp8_rowwise", {}),
     "int8": ("int8", {}),
+    "autoprec_maximum": ("bf16", {}),
+    "autoprec_where": ("bf16", {}),
+}
+# These rows spell every `jax.nn.relu` of the model in another way.
+_RELUS = {
+    "autoprec_maximum": lambda x: jnp.maximum(x, 0),
+    "autoprec_where": lambda x: jnp.where(x > 0, x, 0),
 }
 _EVERYWHERE = ("autoprec", "autoprec_bf16_activations")
 _ALSO = {
+    "resnet50": tuple(_RELUS),
     "gpt2_long": ("autoprec_blockwise",),
     "gpt": ("autoprec_no_recompute", "fp8", "fp8_rowwise"),
 }
@@ -47,6 +57,8 @@ def step(
         compute, options = POLICIES[row]
         policy = autoprec.get_policy(compute, **options)
         loss = autoprec.autocast(policy)(functools.partial(model.losses["float32"], config))
+        if row in _RELUS:
+            loss = mock.patch.object(jax.nn, "relu", _RELUS[row])(loss)
     else:
         loss = model.losses[row] if cudnn else without_cudnn(model.losses[row])
         loss = functools.partial(loss, config)

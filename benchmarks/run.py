@@ -108,6 +108,10 @@ def measure_overhead(tiny: bool) -> Iterator[targets.Target]:
     what = "gpt, 60 layers: autoprec"
     yield targets.Target(f"{what} / float32, trace", ours / plain, targets.TRACE_RATIO)
     yield targets.Target(f"{what} / 6 layers, trace", ours / shallow, targets.TRACE_GROWTH)
+    steps = 4 if tiny else 64
+    ours, plain = (overhead.recurrence_seconds(autocast=on, steps=steps) for on in (True, False))
+    what = f"a recurrence of {steps} steps: autoprec / float32, trace and compile"
+    yield targets.Target(what, ours / plain, targets.RECURRENCE_RATIO)
     added = overhead.call_milliseconds(autocast=True) - overhead.call_milliseconds(autocast=False)
     what = "ms that a `with` block adds to a call, 100 arrays"
     yield targets.Target(what, added, targets.CALL_MILLISECONDS)

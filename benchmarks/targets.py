@@ -12,6 +12,8 @@ RATIOS = {
     ("gpt2_long", "autoprec", "torch_like_cudnn"): {"memory": 0.40, "traffic": 0.95, "error": 1.00},
     ("gpt2_long", "autoprec_blockwise", "torch_like"): {"memory": 0.15, "error": 1.00},
     ("resnet50", "autoprec", "torch_like"): {"memory": 1.00, "traffic": 1.05, "error": 1.00},
+    ("resnet50", "autoprec_maximum", "autoprec"): {"memory": 1.03, "traffic": 1.03},
+    ("resnet50", "autoprec_where", "autoprec"): {"memory": 1.03, "traffic": 1.03},
     ("llama", "autoprec", "torch_like"): {"memory": 1.00, "traffic": 1.05, "error": 1.00},
     ("gpt", "autoprec", "torch_like"): {"memory": 0.90, "traffic": 1.02, "error": 0.85},
     ("gpt", "autoprec_bf16_activations", "hand_tuned"): {
@@ -30,6 +32,7 @@ RATIOS = {
 DECODING = {"for_inference": 0.52, "int8_weights": 0.30, "fp8_weights": 0.30}
 TRACE_RATIO = 2.5  # to the same model without autocast
 TRACE_GROWTH = 10.0  # from 6 layers to 60
+RECURRENCE_RATIO = 4.0  # to trace and compile, to the same without autocast
 CALL_MILLISECONDS = 2.0
 
 

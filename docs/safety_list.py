@@ -13,12 +13,7 @@ def render() -> str:
     """Returns the page with up-to-date tables."""
     lines = [PAGE.read_text().partition(DIVIDER)[0] + DIVIDER]
     lines += ["", "## By use", "", "| Rule | A matmul that | Gets | Why |", "|---|---|---|---|"]
-    lines += [
-        f"| `{use.name}` | {use.matmul} | {use.gets} | {use.why[0].upper()}{use.why[1:]}. |".replace(
-            "Bf16", "bf16"
-        )
-        for use in uses.USES
-    ]
+    lines += [f"| `{use.name}` | {use.matmul} | {use.gets} | {use.why} |" for use in uses.USES]
     for rule in safety.RULES:
         lines += ["", f"## `{rule}`", "", "| Primitives | Why |", "|---|---|"]
         rows = [

@@ -83,9 +83,9 @@ class Labels(Note):
 
 
 def labels(name: str, reason: str, steps: list[Any]) -> Labels:
-    """Returns the scope for a replacement that is bound now."""
+    """Returns the scope for a replacement that is bound now. Without a name, no report lists it."""
     result = Labels(f"autoprec[{name}]")
-    result.kind, result.name, result.reason = "fired", name, reason
+    result.kind, result.name, result.reason = "fired" if name else "", name, reason
     result.here, result.steps = _jax.name_stack(), steps
     return result
 

@@ -45,7 +45,7 @@ class Plain:
             return matmul.bind(lhs, rhs, result)
         rule = _OnePass(Bilinear.of(matmul), result, summed, matmul.reduce_dtype)
         # A derivative rule may pass tangents, and only the primitive transposes as it should.
-        run = product if matmul.custom_rule else _with_rule
+        run = product if matmul.custom_rule else one_pass
         return run(rule, lhs, rhs, *matmul.extra)
 
 
@@ -104,7 +104,7 @@ class _OnePass:
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)  # For JAX's caches.
-def _with_rule(rule: _OnePass, *operands: jax.Array) -> jax.Array:
+def one_pass(rule: _OnePass, *operands: jax.Array) -> jax.Array:
     """Returns `product(rule, *operands)`, with JAX's own op wherever that is as good."""
     dtype = operands[0].dtype
 

@@ -11,7 +11,7 @@ from jax import dtypes, lax
 from jax._src import ad_util, config, core, dispatch, sharding_impls
 from jax._src.interpreters import partial_eval as pe
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
-from jax.interpreters import mlir
+from jax._src.interpreters import mlir
 
 from autoprec._jax.jaxprs import split_closed, trace, without_dead_code
 

@@ -1,6 +1,7 @@
 """The caster with a tape: records each op, and offers it to the rewrites before binding it."""
 
 import contextlib
+import functools
 import importlib
 import pkgutil
 from collections.abc import Sequence
@@ -10,21 +11,22 @@ import jax
 import numpy as np
 
 from autoprec import _jax, _rewrites
-from autoprec._cast import calls, marks
+from autoprec._cast import calls, decisions, marks
 from autoprec._cast.caster import Caster
 from autoprec._cast.op import Op
 from autoprec._cast.region import Site
 from autoprec._cast.values import NARROW, Past, Value
 from autoprec._formats.matmul import Format, Matmul
 from autoprec._policy import safety
+from autoprec._policy.dtypes import F32
 from autoprec._policy.policy import Policy
 from autoprec._rewrites import by_use, gathering
 from autoprec._rewrites.loss_head.heads import Heads
-from autoprec._rewrites.recompute import rebuilding
+from autoprec._rewrites.recompute import narrowing, rebuilding
 from autoprec._rewrites.recompute.chains import Chains, Copy
 from autoprec._rewrites.rewrite import REWRITES, Declined, Replacement, Rewrite
 from autoprec._rewrites.tape import OF_LOGITS, Step, Tape, step_for
-from autoprec._rewrites.window import Cut, Window
+from autoprec._rewrites.window import Cut, Window, cut
 
 _EAGER_STEPS = 64
 
@@ -119,12 +121,26 @@ class Driver(Caster):
             else:
                 self.chains.end(op.operands, op.site)
         narrowed = self.chains.residual_sum(self, op, step) if step else None
-        results = narrowed or super().bind(op)
+        results = narrowed or (self._call_again(step) if step else None) or super().bind(op)
         if step:
             self.tape.record(step, results)
             if step.is_cheap and not narrowed:
                 self.chains.extend(step)
         return results
+
+    def _call_again(self, step: Step) -> list[Value] | None:
+        """Binds a `custom_jvp` through a jit, so that JAX differentiates it once for all layers."""
+        plain = all(value.dtype == value.stored_dtype == F32 for value in step.operands)
+        if not step.rule or not plain or step.site.custom_rule:
+            return None
+        found = cut(self.tape, step, lambda value: True)
+        op = Op(step.eqn.primitive, step.eqn.params, step.operands, step.site, step.eqn)
+        with found.scope("", ""), jax.named_scope(step.site.mark(op.entry.rule, op.entry.why)):
+            arrays = _as_written(found.window, *(value.data for value in found.sources))
+        return [
+            Value(array, var.aval, decisions.past_of(var.aval, op))
+            for array, var in zip(arrays, step.results, strict=True)
+        ]
 
     def _bind_eagerly(self, op: Op) -> list[Value]:
         narrows = op.site.policy.activation_dtype in NARROW and not op.site.differentiated
@@ -171,6 +187,11 @@ def _may_fuse(site: Site) -> bool:
     """A derivative rule's tangents must stay linear, and so must those of a `jax.grad` inside."""
     plain = not site.differentiated and not site.custom_rule
     return plain and site.region.custom_rules and site.policy.compute != "f32"
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _as_written(window: Window, *arrays: Any) -> list[Any]:
+    return narrowing.run(window, set(), F32, *arrays)
 
 
 @_jax.cache

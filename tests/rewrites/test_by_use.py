@@ -73,6 +73,10 @@ def router(pick=lambda p: lax.top_k(p, 8)[1]):
     return lambda x, w: jnp.sort(pick(jax.nn.softmax(x @ w))), args
 
 
+def router_by_sort():
+    return router(lambda p: jnp.argsort(-p)[:, :8])
+
+
 def neighbours(distance=lambda z, c: (z * z).sum(1)[:, None] + (c * c).sum(1) - 2 * z @ c.T):
     return lambda z, c: distance(z, c).argmin(1), tuple(normal(0, 2, 512, 32) * 0.3 + 2)
 
@@ -121,9 +125,7 @@ UNSAFE = {
     "gram": (gram, "fp16", "condensing", True, relative_error, 0.001),
     "local variance": (local_variance, "bf16", "thin", True, relative_error, 0.01),
     "router": (router, "bf16", "router", False, differing, 0.00025),
-    "router by sort": (
-        lambda: router(lambda p: jnp.argsort(-p)[:, :8]), "bf16", "router", False, differing, 0.00025
-    ),
+    "by sort": (router_by_sort, "bf16", "router", False, differing, 0.00025),
     "neighbours": (neighbours, "bf16", "distance", False, differing, 0.01),
     "by einsum": (lambda: neighbours(norms_by_einsum), "bf16", "distance", False, differing, 0.01),
     "by norm": (lambda: neighbours(norms_squared), "bf16", "distance", False, differing, 0.01),
@@ -234,7 +236,7 @@ NARROW = {
         }.items()
     },
     "residual and norm": (lambda x, a, b: x @ a @ b + x / (x * x).sum(1, keepdims=True), MLP),
-    "lora": (lambda x, w, a, b: x @ w + x @ a @ b, shaped((512, 256), (256, 256), (256, 8), (8, 256))),
+    "lora": (lambda x, w, a, b: x @ w + x @ a @ b, [*MLP[:2], *shaped((64, 8), (8, 256))]),
     "rgb stem": (convolution, shaped((8, 3, 32, 32), (32, 3, 3, 3))),
     "grey stem": (convolution, shaped((8, 1, 28, 28), (16, 1, 3, 3))),
     "depthwise": (convolution, shaped((8, 32, 16, 16), (32, 1, 3, 3))),

@@ -1,0 +1,40 @@
+"""Each recipe in docs/contributing.md takes one file."""
+
+import pathlib
+import re
+import shutil
+import subprocess
+import sys
+
+ROOT = pathlib.Path(__file__).parents[1]
+TINYNET = """
+class Module: ...
+
+class Dense(Module):
+    def __call__(self, x):
+        return x @ x
+"""
+CHECK = """
+import jax, jax.numpy as jnp, autoprec, tinynet
+
+x = jnp.full((2, 2), 300, jnp.float32)
+assert autoprec.autocast("wide_half")(jnp.matmul)(x, x)[0, 0] == 180000
+
+with autoprec.autocast(autoprec.get_policy("fp16", modules={tinynet.Dense: "f32"})):
+    assert tinynet.Dense()(x)[0, 0] == 180000 < (x @ x)[0, 0]
+
+total = autoprec.autocast("bf16")(lambda x, w: (x @ w).sum(1))
+assert "one column is enough" in str(autoprec.explain(total, argnums=None)(x, x + 1))
+assert jax.jit(total)(x, x + 1)[0] == 361200
+"""
+
+
+def test_the_recipes_work(tmp_path):
+    shutil.copytree(ROOT / "autoprec", tmp_path / "autoprec")
+    page = (ROOT / "docs/contributing.md").read_text()
+    files = re.findall(r"^```python (\S+)\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    assert len(files) == 3
+    for path, code in [*files, ("tinynet.py", TINYNET), ("check.py", CHECK)]:
+        (tmp_path / path).write_text(code)
+    result = subprocess.run([sys.executable, tmp_path / "check.py"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
