@@ -14,11 +14,12 @@ from autoprec._cast.values import NARROW
 from autoprec._rewrites import axes
 from autoprec._rewrites.attention.masks import Band
 from autoprec._rewrites.attention.roles import Roles
+from autoprec._rewrites.attention.softmax import Softmax
 from autoprec._rewrites.layouts import Axis, Block, Span, axes_of, put, take
 
 ROWS = 128  # Fewer queries than this make a matmul slow.
 _CPU_SCORES, _SCORES = 2**18, 2**25  # In one block: what fits a core's cache, or fills a GPU.
-_LOOPS = 8  # Each range of keys is a loop of its own to compile.
+LOOPS = 8  # Each range of keys is a loop of its own to compile.
 
 
 class _Loop(NamedTuple):
@@ -50,9 +51,15 @@ class Blockwise:
     """
 
     def __init__(
-        self, roles: Roles, dtype: Any, target: _jax.Target | None = None, band: Band | None = None
+        self,
+        roles: Roles,
+        softmax: Softmax,
+        dtype: Any,
+        target: _jax.Target | None = None,
+        band: Band | None = None,
     ) -> None:
         self._roles, self._layout = roles, roles.flow.layouts[roles.result]
+        self._softmax = softmax
         self._aval = roles.result.aval.update(dtype=dtype, weak_type=False)
         self._loops = _loops(roles, target, band)
         cut = {axis for loop in self._loops for axis in loop.steps}
@@ -108,7 +115,13 @@ class Blockwise:
         return list(unprepare(totals))
 
     def _run(self, pieces: Sequence[Any], block: Block) -> jax.Array:
-        return self._plan.run(pieces, block, self._roles.bind)[0].astype(self._aval.dtype)
+        def bind(eqn: Any, *arrays: Any, **changed: Any) -> Any:
+            is_shift = eqn.primitive.name == "reduce_max" and self._roles.derived(eqn.invars[0])
+            if is_shift and self._softmax.skips:  # Its gradient is zero, and slow to compute.
+                arrays = lax.stop_gradient(arrays)
+            return self._roles.bind(eqn, *arrays, **changed)
+
+        return self._plan.run(pieces, block, bind)[0].astype(self._aval.dtype)
 
 
 def replaced(items: Sequence[Any], places: Sequence[int], others: Sequence[Any]) -> list[Any]:
@@ -125,16 +138,32 @@ def _wide(x: Any) -> Any:
     return x.astype(jnp.float32) if x.dtype in NARROW else x
 
 
+def budget(platform: str) -> int:
+    """Returns how many scores a block should hold."""
+    return _CPU_SCORES if platform == "cpu" else _SCORES
+
+
+def rows_for(platform: str, queries: int, *, skips: bool) -> int:
+    """Returns the queries in a block. There are at least two, and short ones if they skip keys."""
+    most = ROWS if platform == "cpu" else 8 * ROWS
+    rows = max(min(most, queries // (LOOPS if skips else 2)) // ROWS, 1) * ROWS
+    return min(rows, -(-queries // 2))
+
+
+def divisor(number: int, most: int) -> int:
+    """Returns the largest divisor of `number` up to `most`, or 1."""
+    return max(n for n in range(1, min(max(most, 1), number) + 1) if number % n == 0)
+
+
 def _loops(roles: Roles, target: _jax.Target | None, band: Band | None) -> list[_Loop]:
-    queries = roles.queries
+    queries, (platform, devices, _) = roles.queries, target or ("", 0, False)
     kept = axes_of(roles.flow.layouts[roles.result])
     others = [a for a in roles.axes if a != queries and a in kept and roles.flow.keeps_apart(a)]
-    budget = _CPU_SCORES if target and target.platform == "cpu" else _SCORES
     per_row = math.prod(axis.size for axis in roles.axes if axis != queries)
-    # At least two blocks, and short ones where they can skip keys.
-    most = queries.size // (_LOOPS if band else 2)
-    rows = min(max(min(budget // per_row, most) // ROWS, 1) * ROWS, -(-queries.size // 2))
-    length = -(-queries.size // (rows * _LOOPS)) * rows if band else queries.size
+    rows = rows_for(platform, queries.size, skips=band is not None)
+    if devices != 1:
+        rows = min(rows, max(budget(platform) * devices // per_row // ROWS, 1) * ROWS)
+    length = -(-queries.size // (rows * LOOPS)) * rows if band else queries.size
     whole = queries.size - queries.size % rows
     edges = sorted({*range(0, whole, length), whole, queries.size})
     loops = []
@@ -146,9 +175,8 @@ def _loops(roles: Roles, target: _jax.Target | None, band: Band | None) -> list[
             first, last = int(band.first[start:end].min()), int(band.end[start:end].max())
             steps[keys] = Span(first, last - first), 1
             scores = scores // keys.size * (last - first)
-        for axis in others if target and target.devices == 1 else ():
-            fits = min(max(budget * axis.size // scores, 1), axis.size)
-            size = max(n for n in range(1, fits + 1) if axis.size % n == 0)
+        for axis in others if devices == 1 else ():
+            size = divisor(axis.size, budget(platform) * axis.size // scores)
             if size < axis.size:
                 steps = {axis: (Span(0, size), axis.size // size), **steps}
                 scores = scores // axis.size * size

@@ -112,6 +112,8 @@ def _moves(tape: Tape, value: Value) -> list[Value]:
     """Returns `value`, and each value before it that it merely rearranges."""
     chain = [value]
     while (step := tape.maker(chain[-1])) and step.names <= _MOVES and len(step.operands) == 1:
+        if step.operands[0].dtype not in CASTABLE:
+            break
         chain.append(step.operands[0])
     return chain
 

@@ -58,14 +58,18 @@ class Kernel:
         self.width = max(_size(q.features), _size(v.features))
         self.masks = Masks(roles, softmax, [*self.batch, *self.heads, roles.queries, *roles.keys])
 
+    def needs_no_mask(self, *, two_sided: bool) -> bool:
+        """Returns whether the options say it all, with no mask or bias."""
+        masks = self.masks
+        return masks.constant(masks.biases) and self._options(two_sided)[1] and masks.band.plain
+
     def call(self, xs: Sequence[Any], *, two_sided: bool) -> Call:
         """Returns the arguments for a kernel that may or may not take a window on both sides."""
         roles, masks, dtype = self._roles, self.masks, self._dtype
         q, k, v = self._operands(xs)
         options, covered = self._options(two_sided)
         only_hides = masks.constant(masks.biases) and masks.band.plain
-        covered = covered and masks.constant(masks.masks)
-        if covered and only_hides:
+        if self.needs_no_mask(two_sided=two_sided):
             return Call((q, k, v, None, None), options, None, True)
 
         visible, offsets, dead, bias = masks.visible(xs, {}), masks.offsets(xs, {}), None, None
@@ -138,7 +142,7 @@ class Kernel:
         return arrays
 
     def _options(self, two_sided: bool) -> tuple[dict[str, Any], bool]:
-        """Returns the options, and whether they hide all that the constant masks do."""
+        """Returns the options, and whether they hide all that the masks do."""
         band, length = self.masks.band, self._roles.keys[0].size
         options: dict[str, Any] = {"scale": self._softmax.scale}
         first, end, place = 0, length, np.arange(len(band.first))
@@ -149,7 +153,8 @@ class Kernel:
                 options["is_causal"] = True
             if left < length - 1 or 0 < right < length - 1:
                 options["local_window_size"] = left, right
-        return options, band.full and bool(np.all((band.first == first) & (band.end == end)))
+        same = band.full and bool(np.all((band.first == first) & (band.end == end)))
+        return options, same and self.masks.constant(self.masks.masks)
 
 
 def padded(x: jax.Array, sizes: dict[int, int]) -> jax.Array:

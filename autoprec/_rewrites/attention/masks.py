@@ -106,7 +106,7 @@ class Masks:
                 jnp.where(seen, place, keys.size).min(-1).min(others),
                 jnp.where(seen, place + 1, 0).max(-1).max(others),
                 seen.sum(-1).min(others),
-                jnp.array([(~seen | (x == 0)).all() for x in offsets], bool).all(),
+                jnp.array([jnp.where(seen, x == 0, x <= 0).all() for x in offsets], bool).all(),
             ]
 
         (low, high, count, plain), starts = _jax.evaluate_now(lambda: self._by_rows(rows))
@@ -148,7 +148,7 @@ def _bound(roles: Roles, term: Term) -> Operand | None:
             assumed.extend(x for x, ok in zip(eqn.invars, found, strict=True) if not ok)
             return any(found)
         against_zero = (
-            name == "ne" and isinstance(eqn.invars[1], Literal) and not eqn.invars[1].val.any()
+            name == "ne" and isinstance(eqn.invars[1], Literal) and not np.any(eqn.invars[1].val)
         )
         return (name in MOVES or name == "convert_element_type" or against_zero) and loosen(
             eqn.invars[0]

@@ -15,7 +15,7 @@ from autoprec._policy import safety
 from autoprec._policy.dtypes import F32, FP16, NAMES
 from autoprec._policy.policy import Policy
 from autoprec._rewrites import axes
-from autoprec._rewrites.attention import cudnn, routes, softmax
+from autoprec._rewrites.attention import backends, routes, softmax
 from autoprec._rewrites.attention.finding import find
 from autoprec._rewrites.attention.kernel import Kernel
 from autoprec._rewrites.attention.primitive import Route, attend
@@ -81,35 +81,37 @@ def _route(roles: Roles, matmuls: Sequence[Any], wanted: Any) -> tuple[Route, st
     if wanted == "auto" and (min(keys, rows) < SHORTEST or scores < FEWEST_SCORES):
         return Declined("it is too small to gain")
     found = softmax.read(roles)
-    first, second = (format and format.operand_dtype for _, format, _ in matmuls)
-    narrow = first if first is second and first in NARROW else None
+    first, second = (format for _, format, _ in matmuls)
     result = roles.result.aval.dtype
-    if second is not None:  # Only weights that sum to 1 are sure not to overflow float16.
-        result = F32 if matmuls[1][0].wide_result or (second == FP16 and found.obstacle) else second
-    blockwise, reason = routes.blockwise(roles, found, result), found.obstacle
-    if wanted == "blockwise":
-        return blockwise, "blockwise, as the policy asks"
+    if second:  # Only weights that sum to 1 are sure not to overflow float16.
+        wide = matmuls[1][0].wide_result or (second.operand_dtype == FP16 and found.obstacle)
+        result = F32 if wide else second.operand_dtype
+    plain = first and first == second and first.name == NAMES[first.operand_dtype]
+    dtype = first.operand_dtype if plain else np.promote_types(result, F32)
+    route, reason = routes.blockwise(roles, found, result), found.obstacle
+    kernel: Any = None if reason else Kernel(roles, found, dtype, result)
     if callable(wanted):
         name = getattr(wanted, "__name__", "the policy's kernel")
         if reason:
-            return blockwise, f"blockwise, since {name} cannot take it: {reason}"
-        kernel = Kernel(
-            roles, found, np.result_type(result, F32) if narrow is None else narrow, result
-        )
-        return routes.with_own(kernel, blockwise, wanted), f"{name}, as the policy asks"
-    if not reason and narrow is None:
+            return route, f"blockwise, since {name} cannot take it: {reason}"
+        return routes.with_own(kernel, route, wanted), f"{name}, as the policy asks"
+
+    if not reason and dtype not in NARROW:
         reason = "its matmuls are not both in bf16 or both in fp16"
+    if not reason and kernel.width > backends.WIDEST:
+        reason = f"its heads have over {backends.WIDEST} features"
+    if kernel and plain:
+        cudnn = not reason and wanted != "blockwise"
+        route = routes.with_backends(kernel, route, cudnn=cudnn, insist=wanted == "cudnn")
+    if wanted == "blockwise":
+        return route, "blockwise, as the policy asks"
     if not reason:
-        kernel = Kernel(roles, found, first, result)
-        if kernel.width <= cudnn.WIDEST:
-            route = routes.with_cudnn(kernel, blockwise, insist=wanted == "cudnn")
-            return route, "cuDNN" + " on a GPU that has it, and else blockwise" * (wanted == "auto")
-        reason = f"its heads have over {cudnn.WIDEST} features"
+        return route, "cuDNN" + " on a GPU that has it, and else blockwise" * (wanted == "auto")
     if wanted == "cudnn":
         raise routes.refusal(reason)
     if keys < LONG:
         return Declined(f"it is too short to gain from blocks, and cuDNN cannot take it: {reason}")
-    return blockwise, f"blockwise, since cuDNN cannot take it: {reason}"
+    return route, f"blockwise, since cuDNN cannot take it: {reason}"
 
 
 def _narrowed(roles: Roles, matmuls: Sequence[Any]) -> dict[int, Any]:

@@ -12,6 +12,8 @@ from autoprec import _jax
 from autoprec._rewrites import axes, layouts, links
 from autoprec._rewrites.layouts import Axis, Block, Layout, Span, axes_of
 
+_LONG = 128
+
 
 class Roles:
     """A jaxpr that goes from one dot, the scores, to another that mixes the values.
@@ -25,7 +27,7 @@ class Roles:
         axes: The axes of the scores.
         keys: Those that come from the keys and are summed by the second dot.
         rows: Those that come from the queries and share their values, such as a group of heads.
-        queries: The longest of those that no op mixes, if there is one.
+        queries: The last long one of those that no op mixes, if there is one.
     """
 
     def __init__(self, closed: Any, bind: axes.Bind) -> None:
@@ -50,7 +52,7 @@ class Roles:
         self.keys = [axis for axis in summed if axis in own[self.keys_side]]
         self.rows = [a for a in self.axes if a in own[1 - self.keys_side] and a not in shared]
         apart = filter(self.flow.keeps_apart, reversed(self.rows))
-        self.queries: Any = max(apart, key=lambda axis: axis.size, default=None)
+        self.queries: Any = max(apart, key=lambda axis: min(axis.size, _LONG), default=None)
         self._variable = set(self.open.invars)
         for eqn in self.open.eqns:
             if not self._variable.isdisjoint(_jax.variables(eqn.invars)):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from autoprec import _jax
-from autoprec._rewrites.attention import cudnn
+from autoprec._rewrites.attention import backends
 from autoprec._rewrites.attention.blockwise import Blockwise, replaced
 from autoprec._rewrites.attention.kernel import Kernel, call_own
 from autoprec._rewrites.attention.masks import Masks, choose
@@ -22,7 +22,7 @@ def blockwise(roles: Roles, softmax: Softmax, dtype: np.dtype) -> Route:
     """Returns the route that runs the program's own ops. Its result has `dtype`."""
     others = [axis for axis in roles.axes if axis not in (roles.queries, *roles.keys)]
     masks = Masks(roles, softmax, [*others, roles.queries, *roles.keys])
-    plain = jax.jit(Blockwise(roles, dtype).forward, inline=True)
+    plain = jax.jit(Blockwise(roles, softmax, dtype).forward, inline=True)
 
     def run(target: _jax.Target, xs: Sequence[Any], fn: Callable[[Blockwise], Any]) -> Any:
         band = masks.band if softmax.skips and target else None
@@ -33,8 +33,8 @@ def blockwise(roles: Roles, softmax: Softmax, dtype: np.dtype) -> Route:
             band = None
         return choose(
             band is not None and masks.ordinary(xs),
-            lambda: fn(Blockwise(roles, dtype, target, band)),
-            lambda: fn(Blockwise(roles, dtype, target)),
+            lambda: fn(Blockwise(roles, softmax, dtype, target, band)),
+            lambda: fn(Blockwise(roles, softmax, dtype, target)),
         )
 
     def forward(target: _jax.Target | None, moving: Moving, xs: Sequence[Any]) -> list[Any]:
@@ -46,14 +46,17 @@ def blockwise(roles: Roles, softmax: Softmax, dtype: np.dtype) -> Route:
     return Route(len(roles.open.invars), lambda xs: plain(list(xs)), forward, backward)
 
 
-def with_cudnn(kernel: Kernel, other: Route, *, insist: bool) -> Route:
-    """Returns the route that takes cuDNN where it can, and else `other` or, if told to, fails."""
+def with_backends(kernel: Kernel, other: Route, *, cudnn: bool, insist: bool) -> Route:
+    """Returns the route that takes the fastest backend that it may and can, and else `other`."""
 
-    def usable(target: _jax.Target) -> bool:
-        reason = cudnn.obstacle(target, kernel.width)
-        if reason and insist:
-            raise refusal(reason)
-        return not reason
+    def backend_for(target: _jax.Target | None) -> Any:
+        if target and cudnn:
+            if not (reason := backends.cudnn_obstacle(target, kernel.width)):
+                return backends.cudnn(target)
+            if insist:
+                raise refusal(reason)
+        simple = target and target.devices == 1 and kernel.needs_no_mask(two_sided=True)
+        return target and simple and backends.plain_jax(target)
 
     def forward(target: Any, moving: Moving, xs: Any) -> list[Any]:
         def exact() -> list[Any]:
@@ -63,12 +66,12 @@ def with_cudnn(kernel: Kernel, other: Route, *, insist: bool) -> Route:
             return [out, jnp.zeros_like(kernel.unarrange(out)[..., 0].mT, jnp.float32)]
 
         def fast() -> list[Any]:
-            out, *lse = cudnn.forward(target, call, training=bool(moving))
+            out, *lse = backends.forward(backend, call, training=bool(moving))
             return [kernel.finish(call, out), *lse]
 
-        if target is None or not usable(target):
+        if not (backend := backend_for(target)):
             return exact()
-        call = kernel.call(xs, two_sided=False)
+        call = kernel.call(xs, two_sided=not backend.is_cudnn)
         return choose(call.safe, fast, exact)
 
     def backward(target: Any, moving: Moving, xs: Any, results: Any, cotangent: Any) -> list[Any]:
@@ -76,18 +79,18 @@ def with_cudnn(kernel: Kernel, other: Route, *, insist: bool) -> Route:
             return other.backward(target, moving, xs, results, cotangent)
 
         def attend(*moved: Any) -> jax.Array:
-            call = kernel.call(replaced(xs, moving, moved), two_sided=False)
+            call = kernel.call(replaced(xs, moving, moved), two_sided=not backend.is_cudnn)
             out = kernel.unarrange(results[0]).astype(call.arrays[0].dtype)
-            return kernel.finish(call, cudnn.with_result(target, call, out, results[1]))
+            return kernel.finish(call, backends.with_result(backend, call, out, results[1]))
 
         def fast() -> list[Any]:
             return list(jax.vjp(attend, *(xs[i] for i in moving))[1](cotangent))
 
-        if target is None or not usable(target):
+        if not (backend := backend_for(target)):
             return exact()
         # Asked again, a rounding could change the answer. The other way leaves a log-sum-exp of 0.
-        safe = kernel.call(xs, two_sided=False).safe
-        return choose(safe is True or results[1].any(), fast, exact)
+        always = kernel.needs_no_mask(two_sided=not backend.is_cudnn)
+        return choose(always or results[1].any(), fast, exact)
 
     return Route(other.count, other.plain, forward, backward)
 

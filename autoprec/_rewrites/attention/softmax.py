@@ -104,6 +104,7 @@ def read(roles: Roles) -> Softmax:
     shifts = [(shift.role, shift.logits) for shift in logits.shifts]
     averages = (
         tag is None
+        and not reader.zeroes
         and len(set(masks)) == 1
         and math.isfinite(masks[0])
         and all(term.kind == "mask" for term in logits.terms[-len(masks) :])
@@ -118,6 +119,7 @@ def read(roles: Roles) -> Softmax:
 class _Reader:
     def __init__(self, roles: Roles) -> None:
         self.roles = roles
+        self.zeroes = False  # Whether hidden keys are also set to zero, which shows in a dead row.
         self.nodes = {roles.first.outvars[0]: Node("logits", Logits())}
 
     def read(self, eqn: Any) -> Node:
@@ -176,9 +178,7 @@ class _Reader:
             case ("select_n", None, None, _) | ("select_n", None, _, None) if not per_row:
                 shows = nodes[2] is not None
                 if (fill := self.number(sides[1], layout)) is not None:
-                    return self._selected(
-                        node, self._term("mask", sides[0], layout, fill, shows), out
-                    )
+                    return self._selected(node, self._term("mask", sides[0], layout, fill, shows))
             case ("mul", "weights", None) | ("mul", None, "weights") | ("div", "weights", None):
                 return node if self.number(sides[0], layout) == 1 else Node(role, logits, "changed")
             case ("add" | "sub", "logits", None) | ("add", None, "logits"):
@@ -194,18 +194,20 @@ class _Reader:
             return Node("unknown")
         wild = any(x and (x.role != "logits" or x.logits.wild or x.logits.terms) for x in nodes)
         wild = wild or any(x and x.logits.shifts for x in nodes) or name not in _TAME
+        wild = wild or any(self.number(side, layout) is None for side in sides)
         what = {"tanh": "soft-caps its scores"}.get(name, f"applies {name} to its scores")
         reason = (logits and logits.other[0]) or f"it {what}"
         return Node("logits", Logits(other=(reason, out), wild=wild))
 
-    def _selected(self, node: Node, mask: Term, out: Any) -> Node:
-        role, logits, tag = node
+    def _selected(self, node: Node, mask: Term) -> Node:
+        role, logits, _ = node
         if role == "logits":
             return Node(role, dataclasses.replace(logits, terms=(*logits.terms, mask)))
         if role not in ("exp", "weights") or mask.number != 0:
             return Node("unknown")
-        if any(term._replace(number=0) == mask for term in logits.terms):  # Zero already.
-            return Node(role, logits, tag or "zeroed") if role == "weights" else node
+        if any(term._replace(number=0) == mask for term in logits.terms):
+            self.zeroes = True
+            return node
         return Node(role, logits, "changed") if role == "weights" else Node("unknown")
 
     def _scaled(self, logits: Logits, term: Term, out: Any) -> Logits | None:

@@ -58,6 +58,11 @@ def by_reciprocal(s, *_):
     return (1 / e.sum(-1))[..., None] * e
 
 
+def zeroed_twice(s, mask):
+    e = jnp.where(mask, jnp.exp(hide(s, mask) - hide(s, mask).max(-1, keepdims=True)), 0)
+    return e / e.sum(-1, keepdims=True)
+
+
 def by_logsumexp(s, *_):
     s = hide(s, fill=-jnp.inf)
     return jnp.exp(s - jax.nn.logsumexp(s, -1, keepdims=True))
@@ -155,6 +160,10 @@ FOR_KERNELS = {
         softmax_of(lambda s, *_: hide(s, (distance() >= 0) & (distance() < 4))),
         {**CAUSAL, "window": 4},
     ),
+    "grouped window": (
+        lambda q, k, v, *_: dpa(q, k[:, :, :2], v[:, :, :2], local_window_size=(5, 0)),
+        {**CAUSAL, "window": 6},
+    ),
     "two-sided window": (
         lambda q, k, v, *_: dpa(q, k, v, local_window_size=(2, 3)),
         {"bias": (1, 1, T + 1, T + 1)},
@@ -187,6 +196,7 @@ FULLY_MASKED = {
     "zeros": between(lambda s, _, n: jax.nn.softmax(s, where=causal() & left_padding(n))),
     "constant": softmax_of(lambda s, *_: hide(s, distance() > 0)),
     "no maximum": between(lambda s, _, n: by_reciprocal(hide(s, causal() & left_padding(n)))),
+    "zeroed twice": between(lambda s, _, n: zeroed_twice(s, causal() & left_padding(n))),
     "infinite": softmax_of(lambda s, _, n: hide(s, causal() & left_padding(n), -jnp.inf)),
 }
 
@@ -194,6 +204,10 @@ FULLY_MASKED = {
 FOR_BLOCKS = {
     "soft cap": (softmax_of(lambda s, *_: hide(2 * jnp.tanh(s / 2))), "soft-caps"),
     "cap after mask": (softmax_of(lambda s, *_: 2 * jnp.tanh(hide(s))), "soft-caps"),
+    "mask by minimum": (
+        softmax_of(lambda s, _, n: hide(jnp.minimum(s, hide(1e30, left_padding(n))))),
+        "applies min",
+    ),
     "mild mask": (softmax_of(lambda s, *_: hide(s, fill=-2.0)), "masked keys"),
     "dropout": (between(dropout), "dropout"),
     "masked weights": (between(lambda s, *_: jax.nn.softmax(s) * causal()), "changes its weights"),

@@ -11,7 +11,11 @@ from tests.rewrites.attention.cases import dpa
 
 
 def test_blocks_that_skip_keys():
-    checks.check_values(cases.FOR_KERNELS["window"][0], "blockwise")
+    checks.check_values(cases.FOR_BLOCKS["soft cap"][0], "blockwise")
+
+
+def test_blocks_of_grouped_heads_in_a_window():
+    checks.check_values(cases.FOR_KERNELS["grouped window"][0], "blockwise")
 
 
 def test_fully_masked_rows():
