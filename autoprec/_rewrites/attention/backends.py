@@ -63,7 +63,7 @@ def forward(backend: Backend, call: Call, *, training: bool) -> list[jax.Array]:
 
 def with_result(backend: Backend, call: Call, out: jax.Array, lse: jax.Array) -> jax.Array:
     """Returns `out`, as a function of the call's arrays whose gradient the backend computes."""
-    arrays = _named(backend, call.arrays)
+    arrays, options = _named(backend, call.arrays), call.options
     moved: list[str] = []
 
     def remember(arrays: Any) -> tuple[jax.Array, Arrays]:
@@ -73,7 +73,7 @@ def with_result(backend: Backend, call: Call, out: jax.Array, lse: jax.Array) ->
     def backward(arrays: Arrays, cotangent: jax.Array) -> tuple[dict[str, Any]]:
         run = functools.partial(backend.backward, bias_gradient="bias" in moved)
         given = {**arrays, "out": out, "lse": lse, "cotangent": cotangent}
-        grads = dict(zip(moved, _run(run, backend, call.options, given, moved), strict=True))
+        grads = dict(zip(moved, _run(run, backend, options, given, moved), strict=True))
         typed = {name: _jax.typed_like(x, jax.typeof(arrays[name])) for name, x in grads.items()}
         return (dict.fromkeys(arrays) | typed,)
 

@@ -19,7 +19,7 @@ from autoprec._rewrites.layouts import Axis, Block, Span, axes_of, put, take
 
 ROWS = 128  # Fewer queries than this make a matmul slow.
 _CPU_SCORES, _SCORES = 2**18, 2**25  # In one block: what fits a core's cache, or fills a GPU.
-LOOPS = 8  # Each range of keys is a loop of its own to compile.
+_CPU_LOOPS, _LOOPS = 8, 4  # Each range of keys is a loop of its own to compile.
 
 
 class _Loop(NamedTuple):
@@ -143,10 +143,15 @@ def budget(platform: str) -> int:
     return _CPU_SCORES if platform == "cpu" else _SCORES
 
 
+def most_loops(platform: str) -> int:
+    """Returns how many ranges of keys a causal attention gets."""
+    return _CPU_LOOPS if platform == "cpu" else _LOOPS
+
+
 def rows_for(platform: str, queries: int, *, skips: bool) -> int:
     """Returns the queries in a block. There are at least two, and short ones if they skip keys."""
     most = ROWS if platform == "cpu" else 8 * ROWS
-    rows = max(min(most, queries // (LOOPS if skips else 2)) // ROWS, 1) * ROWS
+    rows = max(min(most, queries // (most_loops(platform) if skips else 2)) // ROWS, 1) * ROWS
     return min(rows, -(-queries // 2))
 
 
@@ -163,7 +168,7 @@ def _loops(roles: Roles, target: _jax.Target | None, band: Band | None) -> list[
     rows = rows_for(platform, queries.size, skips=band is not None)
     if devices != 1:
         rows = min(rows, max(budget(platform) * devices // per_row // ROWS, 1) * ROWS)
-    length = -(-queries.size // (rows * LOOPS)) * rows if band else queries.size
+    length = -(-queries.size // (rows * most_loops(platform))) * rows if band else queries.size
     whole = queries.size - queries.size % rows
     edges = sorted({*range(0, whole, length), whole, queries.size})
     loops = []

@@ -25,6 +25,7 @@ class _Tiles(NamedTuple):
     keys: int
     rows: int
     heads: int
+    loops: int
     left: int
     right: int
     scale: float
@@ -52,7 +53,7 @@ class _Tiles(NamedTuple):
     def scan(self, body: Any, carry: Any, blocks: Any) -> tuple[Any, Any]:
         """Scans `body(carry, block, first query, first key, width)`, one loop for each width."""
         count = len(blocks[0])
-        step = -(-count // blockwise.LOOPS)
+        step = -(-count // self.loops)
 
         def width(i: int) -> int:
             end = (i // step + 1) * step * self.rows
@@ -101,7 +102,7 @@ def _tiles(
     rows = blockwise.rows_for(platform, queries, skips=is_causal or local_window_size is not None)
     scores = heads // shared * rows * min(keys, left + rows + right)
     together = blockwise.divisor(batch * shared, blockwise.budget(platform) // scores)
-    return _Tiles(queries, keys, rows, together, left, right, scale)
+    return _Tiles(queries, keys, rows, together, blockwise.most_loops(platform), left, right, scale)
 
 
 def forward(platform: str, q: Any, k: Any, v: Any, *, training: bool, **options: Any) -> list[Any]:

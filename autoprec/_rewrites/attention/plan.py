@@ -57,8 +57,9 @@ def plan(window: Any, policy: Policy) -> Replacement | Declined | None:
     if not roles.keys or not roles.rows:
         if 1 in matmuls[0][0].dot_sizes()[::2]:
             return Declined("it has a single query, as in decoding")
-        large = matmuls[1][0].dot_sizes()[1] >= SHORTEST  # Else it is a router, or the like.
-        return Declined("its second matmul does not mix values over keys") if large else None
+        if not matmuls[1][0].is_batched or 1 in matmuls[1][0].dot_sizes():
+            return None  # A router, or the like.
+        return written("another matmul lies between its scores and its values")
     if reason := window.obstacle or _obstacle(roles, [format for _, format, _ in matmuls]):
         return written(reason)
     chosen = _route(roles, matmuls, wanted)
@@ -101,8 +102,9 @@ def _route(roles: Roles, matmuls: Sequence[Any], wanted: Any) -> tuple[Route, st
     if not reason and kernel.width > backends.WIDEST:
         reason = f"its heads have over {backends.WIDEST} features"
     if kernel and plain:
+        whole = routes.blockwise(roles, found._replace(skips=False), result)
         cudnn = not reason and wanted != "blockwise"
-        route = routes.with_backends(kernel, route, cudnn=cudnn, insist=wanted == "cudnn")
+        route = routes.with_backends(kernel, route, whole, cudnn=cudnn, insist=wanted == "cudnn")
     if wanted == "blockwise":
         return route, "blockwise, as the policy asks"
     if not reason:

@@ -46,8 +46,11 @@ def blockwise(roles: Roles, softmax: Softmax, dtype: np.dtype) -> Route:
     return Route(len(roles.open.invars), lambda xs: plain(list(xs)), forward, backward)
 
 
-def with_backends(kernel: Kernel, other: Route, *, cudnn: bool, insist: bool) -> Route:
-    """Returns the route that takes the fastest backend that it may and can, and else `other`."""
+def with_backends(kernel: Kernel, other: Route, whole: Route, *, cudnn: bool, insist: bool) -> Route:
+    """Returns the route that takes the fastest backend that it may and can, and else `other`.
+
+    Arrays that the backend would get wrong take `whole`, which is `other` with every key.
+    """
 
     def backend_for(target: _jax.Target | None) -> Any:
         if target and cudnn:
@@ -59,8 +62,8 @@ def with_backends(kernel: Kernel, other: Route, *, cudnn: bool, insist: bool) ->
         return target and simple and backends.plain_jax(target)
 
     def forward(target: Any, moving: Moving, xs: Any) -> list[Any]:
-        def exact() -> list[Any]:
-            [out] = other.forward(target, moving, xs)
+        def exact(route: Route = whole) -> list[Any]:
+            [out] = route.forward(target, moving, xs)
             if not moving:
                 return [out]
             return [out, jnp.zeros_like(kernel.unarrange(out)[..., 0].mT, jnp.float32)]
@@ -70,13 +73,13 @@ def with_backends(kernel: Kernel, other: Route, *, cudnn: bool, insist: bool) ->
             return [kernel.finish(call, out), *lse]
 
         if not (backend := backend_for(target)):
-            return exact()
+            return exact(other)
         call = kernel.call(xs, two_sided=not backend.is_cudnn)
         return choose(call.safe, fast, exact)
 
     def backward(target: Any, moving: Moving, xs: Any, results: Any, cotangent: Any) -> list[Any]:
-        def exact() -> list[Any]:
-            return other.backward(target, moving, xs, results, cotangent)
+        def exact(route: Route = whole) -> list[Any]:
+            return route.backward(target, moving, xs, results, cotangent)
 
         def attend(*moved: Any) -> jax.Array:
             call = kernel.call(replaced(xs, moving, moved), two_sided=not backend.is_cudnn)
@@ -87,7 +90,7 @@ def with_backends(kernel: Kernel, other: Route, *, cudnn: bool, insist: bool) ->
             return list(jax.vjp(attend, *(xs[i] for i in moving))[1](cotangent))
 
         if not (backend := backend_for(target)):
-            return exact()
+            return exact(other)
         # Asked again, a rounding could change the answer. The other way leaves a log-sum-exp of 0.
         always = kernel.needs_no_mask(two_sided=not backend.is_cudnn)
         return choose(always or results[1].any(), fast, exact)

@@ -27,7 +27,7 @@ def right_padding(lengths):
 
 
 def left_padding(lengths):
-    return (jnp.arange(T) >= T - lengths[:, None])[:, None, None]
+    return (jnp.arange(T)[None] >= T - lengths[:, None])[:, None, None]
 
 
 def hide(scores, mask=None, fill=-1e30):

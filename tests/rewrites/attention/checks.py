@@ -41,7 +41,7 @@ ROUTES = {
 @contextlib.contextmanager
 def small_blocks():
     """Gives a toy several blocks of queries and of heads. Yields cuDNN's calls."""
-    sizes = mock.patch.multiple(blockwise, ROWS=4, _CPU_SCORES=128, LOOPS=2)
+    sizes = mock.patch.multiple(blockwise, ROWS=4, _CPU_SCORES=128, _CPU_LOOPS=2)
     with sizes, stand_in.cudnn_on_cpu() as calls:
         yield calls
 
