@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jax
 from jax import dtypes, lax
 from jax._src import ad_util, config, core, dispatch, sharding_impls
+from jax._src.interpreters import mlir
 from jax._src.interpreters import partial_eval as pe
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
-from jax._src.interpreters import mlir
 
 from autoprec._jax.jaxprs import split_closed, trace, without_dead_code
 
@@ -69,7 +69,8 @@ def lower_by_target(primitive: Primitive, fn: Callable[..., Sequence[Any]]) -> N
             named = mesh is not None and not (mesh.explicit_axes and mesh.auto_axes)
         kernels = (devices == 1 or named) and not module.lowering_parameters.for_export
         target = Target(platform or (ctx.platforms or module.platforms)[0], devices, kernels)
-        return mlir.lower_fun(functools.partial(fn, target))(ctx, *operands, **params)
+        with jax.check_tracer_leaks(False):  # JAX's own lowering of cuDNN fails this check.
+            return mlir.lower_fun(functools.partial(fn, target))(ctx, *operands, **params)
 
     primitive.def_impl(functools.partial(dispatch.apply_primitive, primitive))
     mlir.register_lowering(primitive, functools.partial(lower, None))

@@ -67,8 +67,9 @@ class Driver(Caster):
 
     def _rewrite(self, op: Op, step: Step | None) -> list[Value]:
         notes = []
-        for rewrite in REWRITES if step and _may_fuse(op.site) else ():
-            assert step is not None
+        for rewrite in REWRITES:
+            if step is None or not _may_fuse(op.site, rewrite.sees_gradients):
+                continue
             found = rewrite.find(self.tape, step) if rewrite.wanted(op.site.policy) else None
             plan = found and _planned(rewrite, found.window, op.site.policy)
             if isinstance(plan, Declined):
@@ -183,9 +184,9 @@ class Driver(Caster):
             self.tape.redone.update(step.results)
 
 
-def _may_fuse(site: Site) -> bool:
+def _may_fuse(site: Site, in_gradients: bool = False) -> bool:
     """A derivative rule's tangents must stay linear, and so must those of a `jax.grad` inside."""
-    plain = not site.differentiated and not site.custom_rule
+    plain = (in_gradients or not site.differentiated) and not site.custom_rule
     return plain and site.region.custom_rules and site.policy.compute != "f32"
 
 

@@ -30,13 +30,18 @@ class Rewrite(NamedTuple):
     find: Find
     plan: Plan
     wanted: Callable[[Policy], bool]
+    sees_gradients: bool
 
 
 REWRITES: list[Rewrite] = []
 
 
 def rewrite(
-    name: str, *, find: Find, wanted: Callable[[Policy], bool] = lambda policy: policy.recompute
+    name: str,
+    *,
+    find: Find,
+    wanted: Callable[[Policy], bool] = lambda policy: policy.recompute,
+    sees_gradients: bool = False,
 ) -> Callable[[Plan], Plan]:
     """Registers a plan. Every module of this folder is imported, so nothing else must name it.
 
@@ -44,10 +49,12 @@ def rewrite(
         name: What `explain` calls the rewrite.
         find: Is offered each step before it is bound, so it must refuse most of them quickly.
         wanted: Whether a policy has the rewrite on.
+        sees_gradients: Whether it is also offered the steps of a `jax.grad` inside the block,
+            which it must decline.
     """
 
     def register(plan: Plan) -> Plan:
-        REWRITES.append(Rewrite(name, find, plan, wanted))
+        REWRITES.append(Rewrite(name, find, plan, wanted, sees_gradients))
         return plan
 
     return register

@@ -59,13 +59,17 @@ def _cut(tape: Tape, step: Step, mix: Step, weights: Value, values: Value) -> Cu
 
     before = _behind(tape, weights, _AFTER + _BEFORE)
     dots = [x for x in before if x.eqn.primitive.name == "dot_general"]
-    if not dots:
-        # Not a router, which has one row of weights for each set of values.
+    if not dots or step.site.differentiated:
+        reason = "its scores come from a call, or through an op, that autocast cannot look into"
+        if step.site.differentiated:
+            reason = "the autocast block is around jax.grad or jax.jvp, not inside it"
+        elif not weights.past.activation:
+            return None
         summed, batch = (len(dims[0]) for dims in mix.eqn.params["dimension_numbers"])
-        if step is mix and weights.past.activation and 0 < batch < weights.aval.ndim - summed:
-            reason = "its scores come from a call, or through an op, that autocast cannot look into"
-            return found({value for x in before for value in x.results}, set(), reason)
-        return None
+        # A router has one row of weights for each set of values.
+        if step is not mix or not 0 < batch < min(x.aval.ndim for x in mix.operands) - summed:
+            return None
+        return found({v for x in before if not x.is_matmul for v in x.results}, set(), reason)
     # Any other dot, such as that of relative positions, is a bias.
     first = max(dots, key=lambda x: (all(v.past.activation for v in x.operands), x.number))
     later, derived = [], set(first.results)

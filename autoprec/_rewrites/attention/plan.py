@@ -32,7 +32,7 @@ def _wanted(policy: Policy) -> bool:
     return policy.recompute or policy.attention not in ("auto", "written")
 
 
-@rewrite("attention", find=find, wanted=_wanted)
+@rewrite("attention", find=find, wanted=_wanted, sees_gradients=True)
 def plan(window: Any, policy: Policy) -> Replacement | Declined | None:
     """Returns what becomes of an `Attention` window, or None if it holds no softmax after all."""
     wanted = policy.attention

@@ -46,7 +46,9 @@ def blockwise(roles: Roles, softmax: Softmax, dtype: np.dtype) -> Route:
     return Route(len(roles.open.invars), lambda xs: plain(list(xs)), forward, backward)
 
 
-def with_backends(kernel: Kernel, other: Route, whole: Route, *, cudnn: bool, insist: bool) -> Route:
+def with_backends(
+    kernel: Kernel, other: Route, whole: Route, *, cudnn: bool, insist: bool
+) -> Route:
     """Returns the route that takes the fastest backend that it may and can, and else `other`.
 
     Arrays that the backend would get wrong take `whole`, which is `other` with every key.

@@ -125,6 +125,26 @@ def test_cudnn_refuses_what_it_would_get_wrong(name):
         jaxprs.trace(under("cudnn")(attend), *ARGS)
 
 
+def test_a_block_around_the_gradient_says_so():
+    [(kind, reason)] = notes(
+        under("blockwise")(jax.value_and_grad(lambda *args: jnp.sin(cases.dpa(*args)).sum())),
+        *ARGS[:3],
+    )
+    assert (kind, reason) == (
+        "declined",
+        "the autocast block is around jax.grad or jax.jvp, not inside it",
+    )
+
+
+def test_weights_that_are_also_returned_are_reported():
+    def attend(q, k, v):
+        weights = jax.nn.softmax(q @ k.mT)
+        return weights @ v, weights
+
+    report = autoprec.explain(under("blockwise")(attend))(*ARGS[:3])
+    assert "written-out copy stays alive" in str(report)
+
+
 def test_other_uses_of_exponentials_are_not_attention():
     def mlp(x, w):
         h = x @ w
