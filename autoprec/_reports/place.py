@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import os
 import sysconfig
 from collections.abc import Iterator, Sequence
@@ -76,13 +77,7 @@ class Place:
         recomputed = self.recomputed or _RECOMPUTED in scopes
         transposed = any(name == "transpose" and type(name) is str for name in transforms)
         backward = self.backward or recomputed or transposed
-        # JAX repeats the scopes around a checkpoint when it transposes one.
-        repeats = backward and eqn.primitive.name in (_jax.CHECKPOINT, "add_any")
-        here = (
-            self
-            if self.shared is not None
-            else self._at_line(stack, eqn.source_info.traceback, repeats)
-        )
+        here = self if self.shared is not None else self._at_line(stack, eqn.source_info.traceback)
         shared, mark = self.shared, last_mark(stack) or self.mark
         for index, entry in enumerate(stack):
             if isinstance(entry.name, Labels):
@@ -107,7 +102,7 @@ class Place:
             shared=shared,
         )
 
-    def _at_line(self, stack: Sequence[Any], traceback: Any, repeats: bool = False) -> Place:
+    def _at_line(self, stack: Sequence[Any], traceback: Any) -> Place:
         """Returns this place with the path and the source of an op inside it."""
         labels = [entry.name for entry in stack if isinstance(entry.name, ModulePath)]
         if labels:
@@ -115,7 +110,7 @@ class Place:
         elif self.by_attribute:  # A rule reads attributes or scopes, never a mix of them.
             path = self.path
         else:
-            path = self.path + _scope_path(stack, repeats)
+            path = _scope_path(self.path, stack)
         return Place(path, self.by_attribute or bool(labels), _user_line(traceback) or self.source)
 
     def _replaced(self, stack: Sequence[Any], labels: Labels) -> Iterator[Place]:
@@ -139,11 +134,15 @@ def label(module: str, source: str, iteration: tuple[int, ...] = ()) -> str:
     return (module or os.path.basename(source) or "?") + "".join(f"[{i}]" for i in iteration)
 
 
-def _scope_path(stack: Sequence[Any], repeats: bool) -> tuple[str, ...]:
-    scopes = (entry.name for entry in stack if _jax.is_scope(entry))
-    path = tuple(name for scope in filter(_names_a_module, scopes) for name in scope.split("/"))
-    first, second = path[: len(path) // 2], path[len(path) // 2 :]
-    return first if repeats and first == second else path
+def _scope_path(path: tuple[str, ...], stack: Sequence[Any]) -> tuple[str, ...]:
+    """JAX repeats the scopes around a checkpoint, after a transformation's own entry."""
+    after_transform = False
+    for is_scope, entries in itertools.groupby(stack, _jax.is_scope):
+        scopes = filter(_names_a_module, (entry.name for entry in entries if is_scope))
+        names = tuple(name for scope in scopes for name in scope.split("/"))
+        path = names if after_transform and names[: len(path)] == path else path + names
+        after_transform = not is_scope
+    return path
 
 
 def _names_a_module(scope: str) -> bool:

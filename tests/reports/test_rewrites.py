@@ -210,16 +210,17 @@ def test_reports_and_delayed_scaling_enter_the_newer_calls(flag):
         dot = jax.custom_vjp(lambda x, w: x @ w)
         dot.defvjp(lambda x, w: (x @ w, (x, w)), lambda s, g: (g @ s[1].T, s[0].T @ g))
 
+        @jax.named_scope("layer")
         def loss(w):
             return jax.checkpoint(lambda x: jax.nn.softplus(dot(jax.nn.relu(x @ w), w)))(x).sum()
 
-        audit = autoprec.audit(loss, "bf16", argnums=None)(w)
+        audit = autoprec.audit(loss, "bf16", argnums=0 if flag == "jax_remat3" else None)(w)
         recipe = autoprec.FP8(inputs=autoprec.Scaled("e4m3", history=3), min_size=0)
         state = autoprec.delayed_scaling(jax.value_and_grad(autoprec.autocast(recipe)(loss))).init(
             w
         )
         flops = autoprec.explain(loss, "bf16", argnums=None)(w).matmul_flops
-        return flops, [matmul.error for matmul in audit.matmuls], jax.tree.structure(state)
+        return flops, {(m.module, m.error) for m in audit.matmuls}, jax.tree.structure(state)
 
     classic, before = figures(), jax.config.values[flag]
     jax.config.update(flag, True)
