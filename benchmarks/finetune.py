@@ -19,10 +19,14 @@ sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
 example = importlib.import_module("finetune_llama")
 
 # The policy, and the dtype of the frozen weights.
-ROWS = [("f32", jnp.float32), ("bf16", jnp.float32), ("bf16", jnp.bfloat16)]
+ROWS = [
+    (autoprec.Policy("f32", recompute=False), jnp.float32),  # As written, with no rewrite.
+    (autoprec.Policy("f32"), jnp.float32),
+    (autoprec.Policy("bf16"), jnp.bfloat16),
+]
 
 
-def compile_step(config: Any, precision: str, dtype: Any, batch: int, context: int) -> Any:
+def compile_step(config: Any, policy: autoprec.Policy, dtype: Any, batch: int, context: int) -> Any:
     def build() -> Any:
         model = example.llama_model.Llama(config, nnx.Rngs(0))
         nnx.update(model, optax.tree.cast(nnx.state(model), dtype))
@@ -30,7 +34,6 @@ def compile_step(config: Any, precision: str, dtype: Any, batch: int, context: i
         return model
 
     graphdef, adapters, frozen = nnx.split(nnx.eval_shape(build), nnx.LoRAParam, ...)
-    policy = autoprec.get_policy(precision)
     tx = example.make_optimizer(policy, rate=1e-3, steps=100, loss_scale=None)
     state = example.State(adapters, jax.eval_shape(tx.init, adapters))
     step = functools.partial(example.train_step, graphdef, policy, tx, 1)
@@ -46,11 +49,11 @@ def main() -> None:
     args = parser.parse_args()
     h100.require(parser)
     config = example.llama_model.read_config(example.pretrained.read(args.model)[0])
-    print("| Matmuls | Frozen weights | Weights and state, MiB | Temporary buffers, MiB |")
-    for precision, dtype in ROWS:
-        memory = compile_step(config, precision, dtype, args.batch, args.context).memory_analysis()
+    print("| Policy | Frozen weights | Weights and state, MiB | Temporary buffers, MiB |")
+    for policy, dtype in ROWS:
+        memory = compile_step(config, policy, dtype, args.batch, args.context).memory_analysis()
         sizes = memory.argument_size_in_bytes / 2**20, memory.temp_size_in_bytes / 2**20
-        print(f"| {precision} | {dtype.dtype} | {sizes[0]:.0f} | {sizes[1]:.0f} |", flush=True)
+        print(f"| {policy} | {dtype.dtype} | {sizes[0]:.0f} | {sizes[1]:.0f} |", flush=True)
 
 
 if __name__ == "__main__":
