@@ -49,6 +49,15 @@ def saw_matmul(compute: Compute, why_declined: str) -> None:
         _formats_used.add(compute)
 
 
+def saw_eager_attention(policy: Policy) -> None:
+    """Warns if a batched matmul runs op by op, where the route that was asked for cannot be had."""
+    if policy.attention not in ("auto", "written"):
+        warn(
+            f"attention={policy.attention!r} takes effect only under jax.jit, so any attention "
+            "here runs written out. Use jax.jit(autoprec.autocast(policy)(fn))."
+        )
+
+
 def warn(message: str) -> None:
     """Warns at the nearest line of the user's code."""
     frames = enumerate(inspect.stack(0), start=1)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from autoprec import _jax, _rewrites
-from autoprec._cast import calls, decisions, marks
+from autoprec._cast import calls, decisions, marks, misses
 from autoprec._cast.caster import Caster
 from autoprec._cast.op import Op
 from autoprec._cast.region import Site
@@ -144,6 +144,8 @@ class Driver(Caster):
         ]
 
     def _bind_eagerly(self, op: Op) -> list[Value]:
+        if op.primitive.name == "dot_general" and op.params["dimension_numbers"][1][0]:
+            misses.saw_eager_attention(op.site.policy)
         narrows = op.site.policy.activation_dtype in NARROW and not op.site.differentiated
         if not narrows or not any(value.past.activation for value in op.operands):
             results = super().bind(op)
@@ -187,7 +189,7 @@ class Driver(Caster):
 def _may_fuse(site: Site, in_gradients: bool = False) -> bool:
     """A derivative rule's tangents must stay linear, and so must those of a `jax.grad` inside."""
     plain = (in_gradients or not site.differentiated) and not site.custom_rule
-    return plain and site.region.custom_rules and site.policy.compute != "f32"
+    return plain and site.region.custom_rules
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)

@@ -40,7 +40,7 @@ def rewrite(
     name: str,
     *,
     find: Find,
-    wanted: Callable[[Policy], bool] = lambda policy: policy.recompute,
+    wanted: Callable[[Policy], bool],
     sees_gradients: bool = False,
 ) -> Callable[[Plan], Plan]:
     """Registers a plan. Every module of this folder is imported, so nothing else must name it.

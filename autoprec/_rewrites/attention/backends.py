@@ -12,7 +12,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 
 from autoprec import _jax
 from autoprec._rewrites.attention import flash
-from autoprec._rewrites.attention.kernel import Call, padded
+from autoprec._rewrites.attention.kernel import Call, padded, repeated
 
 WIDEST = 256  # On Hopper. Other GPUs take heads of up to 128.
 
@@ -88,7 +88,7 @@ def _named(backend: Backend, given: Sequence[Any]) -> Arrays:
     heads, shared = arrays["q"].shape[-2], arrays["k"].shape[-2]
     repeats = math.lcm(shared, math.gcd(heads, backend.devices)) // shared
     if repeats > 1:
-        arrays |= {name: jnp.repeat(arrays[name], repeats, -2) for name in "kv"}
+        arrays |= {name: repeated(arrays[name], repeats) for name in "kv"}
     return dict(zip(arrays, _jax.varying_alike(*arrays.values()), strict=True))
 
 

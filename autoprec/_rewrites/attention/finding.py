@@ -43,6 +43,9 @@ def find(tape: Tape, step: Step) -> Cut | None:
     mix = step if step.is_matmul else _dot_divided(tape, step)
     if mix is None or mix.eqn.primitive.name != "dot_general":
         return None
+    policy = step.site.policy
+    if (policy.compute, policy.attention) == ("f32", "cudnn") and step.site.region.origin:
+        return None  # A module's rule for float32 overrules the block's wish for cuDNN.
     for weights, values in mix.operands, mix.operands[::-1]:
         if any("exp" in x.names for x in _behind(tape, weights, _AFTER)):
             return _cut(tape, step, mix, weights, values)

@@ -96,7 +96,7 @@ class Kernel:
         """Returns the attention's result, given the kernel's."""
         if call.dead is not None:
             mean = call.arrays[2].astype(F32).mean(-3, keepdims=True).astype(out.dtype)
-            out = jnp.where(call.dead, jnp.repeat(mean, out.shape[-2] // mean.shape[-2], -2), out)
+            out = jnp.where(call.dead, repeated(mean, out.shape[-2] // mean.shape[-2]), out)
         held, placed = self._result_axes()
         out = out[..., : _size(self._roles.operands[2].features)].reshape([a.size for a in held])
         out = out.transpose(list(map(held.index, placed))).astype(self._result)
@@ -161,6 +161,12 @@ def padded(x: jax.Array, sizes: dict[int, int]) -> jax.Array:
     """Returns `x` with zeros at the end of some dimensions, which count from the last."""
     widths = [(0, sizes.get(i, size) - size) for i, size in enumerate(x.shape, -x.ndim)]
     return jnp.pad(x, widths) if any(high for _, high in widths) else x
+
+
+def repeated(x: jax.Array, times: int) -> jax.Array:
+    """Returns `x` with each head repeated. `jnp.repeat` refuses a sharded axis."""
+    *rest, width = x.shape
+    return jnp.broadcast_to(x[..., None, :], (*rest, times, width)).reshape(*rest[:-1], -1, width)
 
 
 def call_own(kernel: Callable[..., Any], call: Call) -> jax.Array:

@@ -29,7 +29,8 @@ LONG = 1024
 
 
 def _wanted(policy: Policy) -> bool:
-    return policy.recompute or policy.attention not in ("auto", "written")
+    asked = policy.attention not in ("auto", "written")
+    return asked or (policy.recompute and policy.compute != "f32")
 
 
 @rewrite("attention", find=find, wanted=_wanted, sees_gradients=True)

@@ -30,10 +30,9 @@ def own_kernel(query, key, value, **options):
 
 
 # With float32 matmuls, only the order of sums differs. cuDNN's 16 bits round a few times.
-EXACT = {"ops": {"dot_general": "full"}}
 ROUTES = {
-    "blockwise": (autoprec.get_policy("bf16", attention="blockwise", **EXACT), 1e-5),
-    "own": (autoprec.get_policy("bf16", attention=own_kernel, **EXACT), 1e-5),
+    "blockwise": (autoprec.get_policy("f32", attention="blockwise"), 1e-5),
+    "own": (autoprec.get_policy("f32", attention=own_kernel), 1e-5),
     "cudnn": (autoprec.get_policy("bf16", attention="cudnn"), 2**-6),
 }
 

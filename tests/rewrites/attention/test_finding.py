@@ -203,6 +203,21 @@ def test_without_recompute_nothing_is_fused_unasked():
     assert notes(under("auto", recompute=False)(plain), q, q, q) == []
 
 
+def test_float32_is_fused_only_when_asked():
+    q = jax.ShapeDtypeStruct((2, 2048, 4, 64), jnp.float32)
+    assert notes(under("auto", "f32")(plain), q, q, q) == []
+    assert notes(under("blockwise", "f32")(plain), q, q, q)[0][0] == "fired"
+    with pytest.raises(ValueError, match="not both in bf16"):
+        notes(under("cudnn", "f32")(plain), q, q, q)
+    scoped = jax.named_scope("exact")(plain)
+    assert notes(under("cudnn", modules={"exact": "f32"})(scoped), q, q, q) == []
+
+
+def test_eager_code_warns_that_it_cannot_take_the_route():
+    with pytest.warns(autoprec.AutocastWarning, match="takes effect only under jax.jit"):
+        under("cudnn")(jnp.matmul)(cases.BIAS, cases.BIAS)
+
+
 def test_a_kernel_must_return_one_array():
     with pytest.raises(ValueError, match="must return one array of the queries' shape"):
         jaxprs.trace(under(lambda q, k, v, **_: (q, k))(plain), *ARGS[:3])
