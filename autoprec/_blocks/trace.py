@@ -7,6 +7,7 @@ as they do without it.
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,6 +23,13 @@ from autoprec._policy.dtypes import F32
 from autoprec._rewrites.driver import Driver
 
 
+class _Thread(threading.local):
+    binding: AutocastTrace | None = None
+
+
+_thread = _Thread()
+
+
 class AutocastTrace(_jax.Interceptor):
     """Intercepts the ops of one region. Regions nested directly in it share its table and tape."""
 
@@ -34,6 +42,8 @@ class AutocastTrace(_jax.Interceptor):
         staging = _jax.is_staging(self.parent_trace)
         self.driver: Driver = outer.driver if nested else Driver(_reenter, staging=staging)
         self.outermost = not nested
+        # The block whose `shard_map` or custom rule is calling the code that this one sees.
+        self._caller: AutocastTrace | None = outer._caller if nested else _thread.binding
         self.region = site.region
         self._site = site
         self._depth = len(_jax.name_stack())
@@ -52,6 +62,7 @@ class AutocastTrace(_jax.Interceptor):
             staged = _jax.stage_custom_jvp(list(map(jax.typeof, args)), params)
         with self.below():
             stops = primitive.name == "stop_gradient" and args[0] in self.stopped
+            args = list(map(self._closed_over, args)) if self._caller else args
             operands = [(self.stopped if stops else self.table).find(arg) for arg in args]
             if as_written:
                 self.driver.hand_over(operands)
@@ -60,7 +71,7 @@ class AutocastTrace(_jax.Interceptor):
             if staged is None:
                 results = self.driver.apply(Op(primitive, params, operands, site))
             else:
-                results = self.driver.run_jaxpr(staged, operands, site)
+                results = self.driver.run_jaxpr(staged, operands, site, self._constant)
                 _jax.forget_jvp_result(params)
             with jax.named_scope(marks.RESTORE):
                 arrays = [self.publish(value, site) for value in results]
@@ -77,7 +88,7 @@ class AutocastTrace(_jax.Interceptor):
             self.table.add(array, value, keep=True)
             if (primal := _jax.without_tangents(array)) is not array and _jax.is_tracer(primal):
                 self.stopped.add(primal, value, keep=True)
-        elif wider or narrows or value.past.exact or value.past.spectrum:
+        elif wider or narrows or value.past.exact or value.past.spectrum or value.past.solved:
             self.table.add(array, value, keep=wider or (narrows and array is not value.data))
         return array
 
@@ -91,13 +102,31 @@ class AutocastTrace(_jax.Interceptor):
             return array
         return leaf
 
+    def _closed_over(self, array: Any) -> Any:
+        """Returns the latest copy of an array from a calling block, which now cannot change."""
+        caller = self._caller
+        if caller is None or array in self.table or not caller.driver.staging:
+            return array
+        if array not in caller.table:
+            return caller._closed_over(array)
+        caller.driver.hand_over([caller.table.find(array)])
+        return caller.latest(array)
+
+    def _constant(self, array: Any, aval: Any) -> Value:
+        array = self._closed_over(array)
+        return self.table.find(array) if array in self.table else Value(array, aval)
+
     @contextlib.contextmanager
     def below(self) -> Iterator[None]:
         """Runs its body under the parent trace."""
         # Without leaving the region, a jit that runs down here would fill the cache entry that
         # the same jit up there looks for, and so bypass this trace from then on.
-        with set_current_trace(self.parent_trace), CURRENT(None):
-            yield
+        caller, _thread.binding = _thread.binding, self
+        try:
+            with set_current_trace(self.parent_trace), CURRENT(None):
+                yield
+        finally:
+            _thread.binding = caller
 
 
 @contextlib.contextmanager

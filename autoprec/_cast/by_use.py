@@ -16,6 +16,7 @@ _FAR = 16  # How many times smaller a condensing matmul's result is than its lar
 _THIN = 4
 _MANY_ROWS = 64  # Below this a product is a toy, and people try autocast on those first.
 _MEASURES = frozenset(("sub", "abs", "sqrt", "square", "integer_pow"))
+LARGE = 2**32  # Multiplications.
 FEW_CHOICES = 512  # A router has fewer experts than this, and a vocabulary has more tokens.
 
 
@@ -42,6 +43,8 @@ def found(op: Op, matmul: Matmul) -> Iterator[uses.Use]:
         # Under `vmap`, a product that looks like one row's has many.
         left, right = (_jax.mapped_size(value.data) for value in operands)
         batch = size_of(lhs.aval) // max(m * k, 1)
+        if (lhs.past.solved or rhs.past.solved) and batch * m * k * n <= LARGE:
+            yield uses.SOLUTION
         if k <= _THIN and max(m, n) * batch * max(left, right) >= _MANY_ROWS:
             yield uses.THIN
         elif matmul.is_batched and all(matmul.activations) and k < min(m, n):

@@ -48,13 +48,19 @@ class Caster:
                 _jax.convert(value.data, value.dtype, False)
         return results
 
-    def run_jaxpr(self, jaxpr: Any, operands: Sequence[Value], site: Site) -> list[Value]:
+    def run_jaxpr(
+        self,
+        jaxpr: Any,
+        operands: Sequence[Value],
+        site: Site,
+        constant: Callable[[Any, Any], Value] = Value,
+    ) -> list[Value]:
         """Returns a jaxpr's results, running it op by op."""
 
         def apply(eqn: Any, operands: list[Value]) -> list[Value]:
             return self.apply(Op.of(eqn, operands, site.descend(eqn.source_info.name_stack.stack)))
 
-        return _jax.evaluate(jaxpr, operands, apply, constant=Value)
+        return _jax.evaluate(jaxpr, operands, apply, constant=constant)
 
     def run_body(self, jaxpr: Any, arrays: Sequence[Any], site: Site) -> list[Any]:
         """Returns the results of a call's body, with their declared types."""

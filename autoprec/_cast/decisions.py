@@ -72,10 +72,7 @@ def _weights(op: Op) -> tuple[bool, bool]:
     one_device = op.site.region.eager and all(v.aval.sharding.mesh.size <= 1 for v in (lhs, rhs))
     if op.site.differentiated or one_device or (mesh.axis_names and mesh.are_all_axes_manual):
         return False, False
-    if lhs.past.activation or rhs.past.activation:
-        return not lhs.past.activation, not rhs.past.activation
-    ranks = lhs.aval.ndim, rhs.aval.ndim  # Beside a matrix, what has more axes is a batch.
-    return not (ranks[0] > ranks[1] == 2), not (ranks[1] > ranks[0] == 2)
+    return not lhs.past.activation, not rhs.past.activation
 
 
 def _matmul_rule(matmul: Matmul, dtypes: Sequence[Any], entry: safety.Entry) -> tuple[str, str]:
@@ -133,24 +130,23 @@ def honours_cast(value: Value, dtype: np.dtype) -> bool:
 
 def past_of(aval: Any, op: Op) -> Past:
     """Returns the past of a result of type `aval`, for an op other than a matmul in a format."""
-    operands, kind = op.operands, op.entry.kind
-    activation = any(value.past.activation for value in operands)
-    spectrum = op.site.policy.compute == "fp16" and _is_spectrum(op)
+    operands, kind, names = op.operands, op.entry.kind, op.names
+    pasts = [value.past for value in operands]
+    spectrum = "fft" in names or (any(x.spectrum for x in pasts) and not names & {"log", "log1p"})
+    past = Past(
+        activation=any(x.activation for x in pasts),
+        spectrum=spectrum and op.site.policy.compute == "fp16" and not names & safety.MATMULS,
+        solved=bool(names & safety.FACTORISES) or any(x.solved for x in pasts),
+    )
     if getattr(aval, "dtype", None) != F32:
-        return Past(activation, spectrum=spectrum)
+        return past
     if kind == safety.CAST and operands[0].dtype in NARROW:
-        return Past(activation, operands[0].dtype, exact=True, spectrum=spectrum)
+        return past._replace(widened_from=operands[0].dtype, exact=True)
     widened = [value for value in operands if value.past.widened_from is not None]
     if not widened:
-        return Past(activation, spectrum=spectrum)
+        return past
     reduced = kind == safety.REDUCTION or all(
         value.past.reduced and size_of(value.aval) >= size_of(aval) for value in widened
     )
     exact = kind == safety.MOVE and all(v.past.exact for v in operands if v.dtype in CASTABLE)
-    return Past(activation, widened[0].past.widened_from, reduced, exact, spectrum)
-
-
-def _is_spectrum(op: Op) -> bool:
-    if "fft" in op.names:
-        return not op.names & safety.MATMULS
-    return any(value.past.spectrum for value in op.operands) and not op.names & {"log", "log1p"}
+    return past._replace(widened_from=widened[0].past.widened_from, reduced=reduced, exact=exact)

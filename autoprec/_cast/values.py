@@ -44,6 +44,7 @@ class Past(NamedTuple):
         reduced: Whether it is a reduction of such a widened value.
         exact: Whether it is such a widened value itself, at most moved since.
         spectrum: Whether it derives from a Fourier transform, with no logarithm or matmul since.
+        solved: Whether it derives from a factorisation or a solve, with no matmul since.
     """
 
     activation: bool = False
@@ -51,6 +52,7 @@ class Past(NamedTuple):
     reduced: bool = False
     exact: bool = False
     spectrum: bool = False
+    solved: bool = False
 
 
 _UNKNOWN = Past()

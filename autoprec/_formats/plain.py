@@ -45,7 +45,7 @@ class Plain:
             return matmul.bind(lhs, rhs, result)
         rule = _OnePass(Bilinear.of(matmul), result, summed, matmul.reduce_dtype)
         # A derivative rule may pass tangents, and only the primitive transposes as it should.
-        run = product if matmul.custom_rule else one_pass
+        run = product if matmul.custom_rule or _jax.is_being_checked() else one_pass
         return run(rule, lhs, rhs, *matmul.extra)
 
 

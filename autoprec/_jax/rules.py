@@ -9,7 +9,15 @@ from jax._src import ad_util
 from jax._src import linear_util as lu
 from jax.extend.core import ClosedJaxpr, JaxprEqn, primitives
 
-from autoprec._jax.jaxprs import map_bodies, split_closed, structure, trace
+from autoprec._jax.jaxprs import (
+    inlined,
+    map_bodies,
+    needed,
+    split_closed,
+    structure,
+    trace,
+    variables,
+)
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -130,7 +138,8 @@ def rule_key(eqn: JaxprEqn) -> Hashable:
     """Returns a key that is equal for `custom_jvp` calls with the same function and rule.
 
     The rule must be the same Python function, and must trace to the same ops now, since it may
-    read a variable. The key is None if it closes over an array, or refuses to run.
+    read a variable. The key is None if it closes over an array, refuses to run, or has one op
+    that makes both a result and its tangent.
     """
     thunk = eqn.params["jvp_jaxpr_fun"]
     if eqn.params["num_consts"] or eqn.params["symbolic_zeros"]:
@@ -139,7 +148,10 @@ def rule_key(eqn: JaxprEqn) -> Hashable:
         jaxpr, consts, _ = thunk.call_wrapped(*[False] * len(eqn.invars))
     except Exception:  # If the program is differentiated, JAX raises it again.
         return None
-    if consts or jaxpr.effects:
+    flat, inner_consts = split_closed(inlined(ClosedJaxpr(jaxpr, consts)))
+    results, tangents = flat.outvars[: len(eqn.outvars)], set(flat.invars[len(eqn.invars) :])
+    mixed = any(tangents.intersection(variables(op.invars)) for op in needed(flat.eqns, results))
+    if inner_consts or mixed or jaxpr.effects:
         return None
     written = getattr(thunk.f, "written", thunk.f)
     return written, structure(eqn.params["call_jaxpr"]), structure(jaxpr)

@@ -78,10 +78,21 @@ def takes_custom_rules(trace: Any) -> bool:
 
     def fails(trace: Any) -> bool:
         if isinstance(trace, pe.DynamicJaxprTrace):
-            return getattr(trace.frame.debug_info, "traced_for", "") == "sparsify"
+            return _purpose(trace) == "sparsify"
         return type(trace).__name__ in ("JetTrace", "SparseTrace")
 
     return not any(map(fails, _stack(trace)))
+
+
+def is_being_checked() -> bool:
+    """Returns whether `checkify` is tracing. What it makes of symbolic zeros has no derivative."""
+    return (
+        isinstance(trace := current_trace(), pe.DynamicJaxprTrace) and _purpose(trace) == "checkify"
+    )
+
+
+def _purpose(trace: Any) -> str:
+    return getattr(trace.frame.debug_info, "traced_for", "")
 
 
 def is_tracer(array: Any) -> bool:

@@ -46,6 +46,9 @@ USES = (
     LINEAR_ALGEBRA := Use(
         "linear_algebra", "feeds a factorisation or a solve", THROUGHOUT,
         "a rounded covariance is no longer positive definite"),
+    SOLUTION := Use(
+        "solution", "is not large, and reads the result of a factorisation or a solve", THROUGHOUT,
+        "a posterior covariance subtracts it from a value of nearly the same size"),
     SPECTRUM := Use(
         "spectrum", "reads a spectrum under fp16", RANGE,
         "the power in one bin passes 65504, and that in others underflows"),

@@ -9,12 +9,9 @@ from autoprec._cast.op import Op
 from autoprec._cast.values import CASTABLE, Value, size_of
 from autoprec._policy import safety, uses
 from autoprec._policy.dtypes import F32
-from autoprec._rewrites.tape import Step, Tape
+from autoprec._rewrites.tape import PASSES_ON, Step, Tape
 
 _REACH = 16  # How many steps may lie between a matmul and its use.
-# What a `with` block's code still holds keeps a matmul's first copy alive, and we cannot see that.
-# So for the sake of its result's width, no matmul of more multiplications risks running twice.
-_LARGE = 2**32
 _SQUARES = frozenset(("square", "integer_pow", "pow"))
 _SCALES = safety.LINEAR_KINDS | {safety.POINTWISE}
 
@@ -41,12 +38,13 @@ def look_back(
             continue
         later = tape.after(result)
         contracted = size_of(matmul.dot_sizes()[1]) if matmul.is_dot else _kernel_size(step)
-        large = size_of(result.aval) * contracted > _LARGE and not matmul.is_batched
+        large = size_of(result.aval) * contracted > by_use.LARGE and not matmul.is_batched
         if site.region.has_own_format or site.region.depth != op.site.region.depth:
             obstacle = "" if use.gets == uses.RESULT else "a module rule or a block sets its format"
-        elif result in tape.spent or any(tape.fused.intersection(s.results) for s in later):
+        elif result in tape.fixed or any(tape.fused.intersection(s.results) for s in later):
             obstacle = "something else had already read its result"
         elif large and use.gets == uses.RESULT and not body:
+            # What a `with` block's code still holds keeps the first copy alive, unseen by us.
             obstacle = "it is large, and widening it here could run it twice"
         else:
             step.site = dataclasses.replace(site, region=dataclasses.replace(site.region, use=use))
@@ -112,14 +110,15 @@ def _use(tape: Tape, op: Op, value: Value) -> uses.Use | None:
 def _steps_behind(
     tape: Tape, value: Value, reach: int, through: Callable[[Step], bool] = lambda step: True
 ) -> list[Step]:
-    """Returns the steps that lead to `value`, nearest first, looking behind cheap ones only."""
+    """Returns the steps that lead to `value`, nearest first, looking behind no matmul."""
     found: dict[Step, None] = {}
     values = [value]
     for _ in range(reach):
         steps = [tape.maker(v) for v in values if v.dtype in CASTABLE and v not in tape.fused]
         new = [step for step in dict.fromkeys(steps) if step and step not in found]
         found.update(dict.fromkeys(new))
-        values = [v for step in new if step.is_cheap and through(step) for v in step.operands]
+        open_ = (step for step in new if step.is_cheap or step.names & PASSES_ON)
+        values = [v for step in open_ if through(step) for v in step.operands]
     return list(found)
 
 
@@ -132,7 +131,7 @@ def _matmuls_behind(tape: Tape, value: Value) -> list[Step]:
     steps = _steps_behind(tape, value, _REACH, lambda s: value in s.results or unread(s))
     size = 16 * size_of(value.aval)  # A mean over more than this averages the rounding out.
     found = [step for step in steps if step.is_matmul and size_of(step.results[0].aval) <= size]
-    return [step for step in found if step is found[0] or step.results[0] not in tape.spent]
+    return [step for step in found if step is found[0] or step.results[0] not in tape.fixed]
 
 
 def _cross_terms(tape: Tape, product: Value, norms: Value) -> list[Step]:
@@ -144,8 +143,10 @@ def _cross_terms(tape: Tape, product: Value, norms: Value) -> list[Step]:
         )
 
     def same(value: Value) -> set[Value]:
-        moved = (s.operands for s in behind(value, 3) if s.is_cheap and _is_linear(s))
-        return {v for v in (value, *(v for vs in moved for v in vs)) if v.aval.shape}
+        """The value and its near ancestors, since a model may write `x / scale` twice."""
+        steps = _steps_behind(tape, value, 3, lambda step: safety.REDUCTION not in step.kinds)
+        near = (v for step in steps if step.is_cheap for v in step.operands)
+        return {v for v in (value, *near) if size_of(v.aval) == size_of(value.aval)}
 
     squared = set().union(*(same(v) for step in behind(norms, 5) for v in _squared(tape, step)))
     if not squared:

@@ -1,6 +1,7 @@
 """The caster with a tape: records each op, and offers it to the rewrites before binding it."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import pkgutil
@@ -25,7 +26,7 @@ from autoprec._rewrites.loss_head.heads import Heads
 from autoprec._rewrites.recompute import narrowing, rebuilding
 from autoprec._rewrites.recompute.chains import Chains, Copy
 from autoprec._rewrites.rewrite import REWRITES, Declined, Replacement, Rewrite
-from autoprec._rewrites.tape import OF_LOGITS, Step, Tape, step_for
+from autoprec._rewrites.tape import OF_LOGITS, PASSES_ON, Step, Tape, step_for
 from autoprec._rewrites.window import Cut, Window, cut
 
 _EAGER_STEPS = 64
@@ -105,6 +106,12 @@ class Driver(Caster):
                 return super().multiply(op, matmul, format, mark)
         dtype = format.operand_dtype
         copies = [self._operand(value, op.site, dtype) for value in op.operands[:2]]
+        if all(matmul.weights):  # As in a scan, whose carry is not known to be an activation.
+            lhs, rhs = (
+                copy.value is value or value.aval.ndim <= 2
+                for copy, value in zip(copies, op.operands, strict=False)
+            )
+            matmul = dataclasses.replace(matmul, weights=(lhs or not rhs, rhs or not lhs))
         op = op._replace(operands=[*(copy.value for copy in copies), *op.operands[2:]])
         with scope:
             return super().multiply(op, matmul, rebuilding.around(format, matmul, copies), mark)
@@ -116,6 +123,8 @@ class Driver(Caster):
     def _record(self, op: Op, step: Step | None) -> list[Value]:
         if step is None or step.is_matmul or step.names & OF_LOGITS:
             self.tape.spend(op.operands)
+        elif step.names & PASSES_ON:
+            self.tape.spend(op.operands, fixed=False)
         if step is None or not (step.is_cheap or step.is_matmul):
             if op.site.handled or op.entry is safety.UNLISTED or op.names & safety.SELECTS:
                 self.chains.pin(op.operands)

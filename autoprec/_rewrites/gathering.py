@@ -23,7 +23,12 @@ def narrowed(tape: Tape, value: Value, site: Site, dtype: np.dtype) -> Value | N
     if dtype not in NARROW or value.past.activation or site.differentiated or site.custom_rule:
         return None
     shard, names = value, set[str]()
-    while (step := tape.maker(shard)) and step.names <= _ON_THE_WAY and len(step.operands) == 1:
+    while (
+        (step := tape.maker(shard))
+        and step.names <= _ON_THE_WAY
+        and len(step.operands) == 1
+        and not step.rule
+    ):
         # If anything else needs the first copy, a second would only send more.
         if not all(x.is_matmul or x.names <= _ON_THE_WAY for x in tape.readers(shard)):
             return None

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ _NOT_CHEAP = GATHERS | {"argmax", "argmin"}
 # These are steps only where they read logits.
 ACROSS_DEVICES = frozenset(("psum", "psum_invariant", "pmax", "pmin"))
 OF_LOGITS = ACROSS_DEVICES | {"top_k"}
+# No window takes these in, but the rules by use look through them.
+PASSES_ON = frozenset(("scatter", "scatter-add", "scatter-sub", "scatter-mul", "name", "copy"))
 _MASK_OPS = frozenset(("iota", "and", "or", "not", "xor"))
 _STEPS = _MASK_OPS | _NOT_CHEAP
 
@@ -64,7 +66,7 @@ class Step:
     @property
     def is_cheap(self) -> bool:
         """Whether it may be computed again for little, and gives the same up to a rounding."""
-        return not self.is_matmul and self.names.isdisjoint(_NOT_CHEAP | OF_LOGITS)
+        return not self.is_matmul and self.names.isdisjoint(_NOT_CHEAP | OF_LOGITS | PASSES_ON)
 
 
 def step_for(op: Op, also: frozenset[str] = frozenset()) -> Step | None:
@@ -95,8 +97,8 @@ class Tape:
 
     Attributes:
         reenter: What a window needs to cast the rules of its calls.
-        spent: The values whose present copy is needed by something that cannot be bound again: a
-            matmul, or an op that is not on the tape.
+        spent: The values whose present copy is needed by an op that no window takes in.
+        fixed: Those for which that op cannot be bound again: a matmul, or one not on the tape.
         fused: The results of steps that a rewrite has replaced.
         redone: The results of steps that have been bound again.
     """
@@ -106,6 +108,7 @@ class Tape:
         self._makers: dict[Value, Step] = {}
         self._readers: dict[Value, list[Step]] = collections.defaultdict(list)
         self.spent: set[Value] = set()
+        self.fixed: set[Value] = set()
         self.fused: set[Value] = set()
         self.redone: set[Value] = set()
 
@@ -127,15 +130,16 @@ class Tape:
         for value in step.operands:
             self._readers[value].append(step)
 
-    def spend(self, values: Iterable[Value]) -> None:
+    def spend(self, values: Sequence[Value], *, fixed: bool = True) -> None:
         """Notes that `values` are needed as they are, and so is all behind them up to a matmul."""
-        pending = list(values)
-        while pending:
-            value = pending.pop()
-            if value not in self.spent and (step := self.maker(value)):
-                self.spent.add(value)
-                if not step.is_matmul and value not in self.fused:
-                    pending += step.operands
+        for marked in (self.spent, self.fixed) if fixed else (self.spent,):
+            pending = list(values)
+            while pending:
+                value = pending.pop()
+                if value not in marked and (step := self.maker(value)):
+                    marked.add(value)
+                    if not step.is_matmul and value not in self.fused:
+                        pending += step.operands
 
     def after(self, value: Value) -> list[Step]:
         """Returns the steps that derive from `value`, in order."""
@@ -146,11 +150,3 @@ class Tape:
                 found.add(step)
                 pending += step.results
         return sorted(found, key=lambda step: step.number)
-
-    def is_constant(self, value: Value, depth: int = 16) -> bool:
-        """Returns whether `value` is known to depend on no input, as a causal mask does."""
-        if (step := self.maker(value)) is None:
-            return not _jax.is_tracer(value.data)
-        if value.past.activation or not depth:
-            return False
-        return all(self.is_constant(operand, depth - 1) for operand in step.operands)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental import jet, sparse
+from jax.experimental import checkify, jet, sparse
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -72,6 +72,12 @@ def test_interpreters_that_take_no_custom_rules(interpreter, policy, right):
         return jnp.tanh((x * 2) @ EYE) @ right
 
     assert relative_error(jax.jit(lambda: transform(autocast(policy)(f)))(), transform(f)) < 0.02
+
+
+def test_a_checked_matmul_has_a_gradient():
+    checked = checkify.checkify(autocast("bf16")(jnp.matmul), checkify.float_checks)
+    actual = jax.grad(lambda w: checked(W, w)[1].sum())(W)
+    assert relative_error(actual, jax.grad(lambda w: (W @ w).sum())(W)) < 0.01
 
 
 def with_jvp(f):

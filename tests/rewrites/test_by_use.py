@@ -109,6 +109,26 @@ def fixed_point(layer=jnp.matmul):
     return steps, (jax.random.normal(keys[0], (32, 32)) / 6, jax.random.normal(keys[1], (8, 32)))
 
 
+def jittered():
+    def factor(h):
+        return jnp.linalg.cholesky((h @ h.T).at[jnp.diag_indices(32)].add(0.01))
+
+    return factor, (normal(0, 32, 8),)
+
+
+def posterior_variance():
+    def variance(x):
+        k = jnp.exp(-((x[:, None] - x) ** 2))
+        return jnp.diag(k - k @ jnp.linalg.solve(k + 0.01 * jnp.eye(32), k))
+
+    return variance, (normal(0, 32),)
+
+
+def norms_scaled(z, c):
+    scale = jnp.linspace(1, 2, 32)
+    return (abs(c / scale) ** 2).sum(1) - 2 * (z / scale) @ (c / scale).T
+
+
 def norms_by_einsum(z, c):
     return jnp.einsum("nd,nd->n", c, c) - 2 * jnp.einsum("bd,nd->bn", z, c)
 
@@ -129,6 +149,9 @@ UNSAFE = {
     "neighbours": (neighbours, "bf16", "distance", False, differing, 0.01),
     "by einsum": (lambda: neighbours(norms_by_einsum), "bf16", "distance", False, differing, 0.01),
     "by norm": (lambda: neighbours(norms_squared), "bf16", "distance", False, differing, 0.01),
+    "scaled": (lambda: neighbours(norms_scaled), "bf16", "distance", False, differing, 0.01),
+    "jittered": (jittered, "bf16", "linear_algebra", False, relative_error, 0.001),
+    "posterior": (posterior_variance, "bf16", "solution", True, relative_error, 0.01),
     "index": (index, "bf16", "index", False, differing, 1e-9),
     "filterbank": (filterbank, "fp16", "spectrum", True, worst, 0.02),
     "cholesky": (covariance, "bf16", "linear_algebra", False, relative_error, 0.001),
@@ -281,6 +304,17 @@ def test_a_module_rule_or_an_inner_block_beats_the_rules(layer):
 def test_a_wrapped_model_keeps_its_rules_under_the_same_policy():
     f, args = router()
     assert matmuls(eager(eager(f)), *args) == [("float32",) * 2]
+
+
+def test_a_closure_reads_the_matmul_that_was_bound_again():
+    def count(x, w):
+        logits = x @ w
+        least = lax.top_k(logits, 2)[0][:, -1:]
+        mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), "d")
+        specs = {"in_specs": jax.P(), "out_specs": jax.P()}
+        return jax.shard_map(lambda t: (logits >= t).sum(-1), mesh=mesh, **specs)(least)
+
+    assert (staged(count)(normal(0, 64, 32), normal(1, 32, 16)) == 2).all()
 
 
 def test_a_result_that_is_already_in_use_gives_a_hazard():

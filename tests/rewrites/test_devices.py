@@ -13,12 +13,14 @@ from jax.sharding import PartitionSpec as P
 from autoprec import autocast, get_policy
 from tests import jaxprs
 from tests.engine.transforms import normal, relative_error
+from tests.rewrites.programs import with_slope
 
 W, X = normal(0, 64, 64) / 8, normal(1, 256, 64)
 LAYERS = {
     "right": lambda w, x: x @ w,
     "left": lambda w, x: jax.vmap(lambda row: w @ row)(x),
     "after a norm": lambda w, x: jax.nn.standardize(jnp.tanh(x @ w)) @ w.T,
+    "of rank 3": lambda w, x: jnp.einsum("bd,dhk->bhk", x, w.reshape(64, 8, 8)),
     "scanned": lambda w, x: lax.scan(lambda x, w: (x @ w, None), x, jnp.stack([w, w]))[0],
     "convolution": lambda w, x: lax.conv(x[..., None], w[..., None], (1,), "SAME"),
 }
@@ -86,3 +88,14 @@ def test_a_weight_that_is_also_read_in_float32_is_gathered_once():
     specs = {"in_specs": P("data"), "out_specs": P("data")}
     mapped = jax.shard_map(autocast("bf16")(local), mesh=mesh(), **specs)
     assert gathered(mapped) == ["f32"]
+
+
+def test_a_gathered_weight_keeps_its_custom_rule():
+    halved = with_slope(lambda w: w, lambda w: 0.5)
+
+    def grad(cast):
+        local = cast(lambda w, x: x @ halved(lax.all_gather(w, "data", tiled=True)))
+        mapped = jax.shard_map(local, mesh=mesh(), in_specs=P("data"), out_specs=P("data"))
+        return jax.jit(jax.grad(lambda w: mapped(w, X).sum()))(W)
+
+    assert relative_error(grad(autocast("bf16")), grad(lambda f: f)) < 2.0**-6

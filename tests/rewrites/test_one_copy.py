@@ -1,5 +1,7 @@
 """A rewrite never changes a branch, a mask or a rule. These run under XLA's default flags."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -117,6 +119,41 @@ def test_a_pool_treats_nan_as_its_relu_does(name):
         return programs.pool(programs.RELUS[name](x, None)) @ jnp.eye(8)
 
     np.testing.assert_array_equal(jax.jit(autocast("bf16")(f))(x), f(x))
+
+
+FAKE_FP8 = programs.with_slope(lambda h: h.astype(jnp.float8_e4m3fn).astype(h.dtype), jnp.ones_like)
+BIASED_SUM = jax.custom_jvp(lambda a, b: a + b + 1)
+BIASED_SUM.defjvp(lambda primals, dots: (BIASED_SUM(*primals), dots[0] - dots[1]))
+
+
+def tanh_with(rule):
+    f = jax.custom_jvp(lambda h: jnp.tanh(h))
+    f.defjvp(rule)
+    return f
+
+
+NEAR_MISSES = {
+    "quantised relu": lambda h: FAKE_FP8(jax.nn.relu(h / 2048)),
+    "quantised relu, pooled": lambda h: programs.pool(FAKE_FP8(jax.nn.relu(h))),
+    "a rule on a sum": lambda h: BIASED_SUM(h @ V / 64, h / 8),
+    "a key": lambda h: h * jax.random.normal(jnp.where(h.sum() > 0, *map(jax.random.key, (0, 1)))),
+    "a pool of a split": lambda h: jnp.tile(programs.pool(jnp.split(jnp.tanh(h / 8), 2, 1)[0]), 2),
+    "a rule's constant": tanh_with(lambda p, t: (jnp.tanh(*p), jax.jit(lambda t: t * B)(*t))),
+    "a rule's remat": tanh_with(lambda p, t: jax.jvp(jax.checkpoint(jnp.tanh), p, t)),
+    "many maxima": lambda h: functools.reduce(lambda h, _: jnp.maximum(h, h * 0.9), range(24), h),
+    "many integers": lambda h: h * functools.reduce(lax.add, [1] * 400, (h > 0).astype(int)),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_near_misses_give_what_the_plain_caster_does(name):
+    def run(policy):
+        loss = autocast(policy)(lambda x: ((NEAR_MISSES[name](x @ W) @ V) ** 2).sum())
+        return jax.jit(jax.value_and_grad(loss))(X[:8])
+
+    expected = run(get_policy("bf16", recompute=False))
+    for actual, want in zip(run(LEAN if "sum" in name else "bf16"), expected, strict=True):
+        assert relative_error(actual, want) < 2.0**-6
 
 
 def test_each_peephole_fires_and_explain_names_it():

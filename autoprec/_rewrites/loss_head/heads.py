@@ -25,7 +25,7 @@ from autoprec._policy import safety
 from autoprec._rewrites import window
 from autoprec._rewrites.loss_head import cuts, planning
 from autoprec._rewrites.rewrite import Declined, Replacement
-from autoprec._rewrites.tape import OF_LOGITS, Step, Tape, step_for
+from autoprec._rewrites.tape import OF_LOGITS, PASSES_ON, Step, Tape, step_for
 
 Run = Callable[[window.Cut, str, Replacement, Site], Sequence[Any]]  # Binds a replacement.
 
@@ -132,7 +132,7 @@ class Heads:
                 return op, step, head
             reader = "a matmul" if op.entry.kind == safety.MATMUL else op.primitive.name
             op = op._replace(operands=self.leave(op.operands, reader))
-        step = step_for(op)
+        step = step_for(op, PASSES_ON)
         if step and _is_wide(step.eqn, 2):
             note = self._notes[tuple(op.operands)] = marks.Note(f"autoprec[{NAME}:declined]")
             note.kind = "declined" if _is_wide(step.eqn, 8) and not _obstacle(step) else ""

@@ -145,7 +145,7 @@ class Chains:
     def residual_sum(self, caster: Caster, op: Op, step: Step) -> list[Value] | None:
         """Prepares the addends of a residual sum. With 16-bit activations, returns the sum."""
         add = safety.lookup("add", op.site.policy.ops)
-        if step.names != {"add"} or op.site.differentiated or not self._is_residual(op.operands):
+        if not _is_one_add(step) or op.site.differentiated or not self._is_residual(op.operands):
             return None
         dtype = op.site.policy.activation_dtype
         if dtype in NARROW and add.rule == safety.ACTIVATION and op.operands[0].dtype in CASTABLE:
@@ -204,17 +204,16 @@ class Chains:
                 return False  # A slice counts as a source of its own, so a recurrence ends.
         # A mask that owes nothing to the model, such as dropout's, is smaller than its noise.
         return all(
-            value.dtype in CASTABLE or (value.past.activation and value.dtype.kind in "bi")
+            value.dtype in CASTABLE
+            or (value.past.activation and getattr(value.dtype, "kind", "") in ("b", "i"))
             for value in step.results
         )
 
     def _should_end(self, step: Step, link: _Link, size: int) -> bool:
         """Returns whether saving a step's result is cheaper than saving what it is made from."""
-        if step.results[0].dtype not in CASTABLE:
-            return False
         if link.depth >= _MAX_DEPTH or len(link.sources) > _MAX_SOURCES:
             return True
-        if not step.names & _ROUNDS:
+        if step.results[0].dtype not in CASTABLE or not step.names & _ROUNDS:
             return False  # It may equal an operand, which a later op could test for.
         if size == 1 < link.extent:
             return True  # A loss: no matmul will ever consume it.
@@ -253,6 +252,11 @@ class Chains:
 
 
 _ROUNDS = frozenset(("add", "sub", "mul", "div", "reduce_sum"))
+
+
+def _is_one_add(step: Step) -> bool:
+    eqns = [step.eqn] if step.eqn.primitive.name != _jax.JIT else _jax.bodies(step.eqn)[0].eqns
+    return [eqn.primitive for eqn in eqns] == [lax.add_p] and len(step.operands) == 2
 
 
 def _is_linear(names: frozenset[str]) -> bool:

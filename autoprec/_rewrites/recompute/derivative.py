@@ -37,7 +37,7 @@ class Chain:
         """What rebuilds the result, if that is one cheap pass given a norm's statistics."""
         kept = keeping.choose(self.jaxpr, [source.dtype for source in self.inputs])
         result, makers = self.jaxpr.outvars[0], _jax.makers(self.jaxpr)
-        x, size = relu.operand(makers, result), size_of(result.aval)
+        x, size = relu.operand(makers, result, self.dtype), size_of(result.aval)
         masks = [var for var in (*kept.exact, *kept.thresholds) if size_of(var.aval) >= size]
         if any(var not in kept.thresholds or x not in makers[var].invars for var in masks):
             return None
@@ -93,7 +93,7 @@ def _differentiate(
 
     # The matmul saves a final ReLU's result, so that can hold its masks for nothing.
     makers = {var: eqn for eqn in eqns for var in eqn.outvars}
-    x: Any = relu.operand(makers, results[0]) if chain.dtype in NARROW else None
+    x: Any = relu.operand(makers, results[0], chain.dtype) if chain.dtype in NARROW else None
     saved = [*kept.exact, *kept.statistics, *kept.thresholds]
     masks = [var for var in saved if x is not None and _compares_with_zero(makers, var, x)]
     saved = [var for var in saved if var not in masks]

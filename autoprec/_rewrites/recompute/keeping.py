@@ -71,9 +71,8 @@ class Kept:
         saved = {var: env.pop(var) for var in self.thresholds if var in env}
 
         def apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-            results = _jax.bind(eqn, operands)
-            var = eqn.outvars[0]
-            return on_cpu(results, list, [saved[var]]) if var in saved else results
+            pairs = zip(eqn.outvars, _jax.bind(eqn, operands), strict=True)
+            return [on_cpu([x], list, [saved[var]])[0] if var in saved else x for var, x in pairs]
 
         ops = _jax.assemble(list(env), self.jaxpr.outvars, self.jaxpr.eqns)
         return _jax.evaluate(ops, list(env.values()), apply)

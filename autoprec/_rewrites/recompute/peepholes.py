@@ -84,7 +84,7 @@ def narrow_bias_gradient(jaxpr: Any, inputs: Sequence[Input], dtype: Any) -> Edi
 
 @peephole("a ReLU passes on its matmul's 16-bit gradient, so XLA stores half as much")
 def narrow_relu_gradient(jaxpr: Any, inputs: Sequence[Input], dtype: Any) -> Edits:
-    x = relu.operand(_jax.makers(jaxpr), jaxpr.outvars[0]) if dtype in NARROW else None
+    x = relu.operand(_jax.makers(jaxpr), jaxpr.outvars[0], dtype) if dtype in NARROW else None
     if x is not None and x.aval.shape and x.aval.dtype == F32:
         yield _rounded(x, dtype)  # Exact, unless a skip connection adds to the gradient.
 

@@ -31,15 +31,18 @@ _SAME = ("convert_element_type", "broadcast_in_dim", "pvary")
 Makers = Mapping[Any, Any]
 
 
-def operand(makers: Makers, result: Any) -> Any:
-    """Returns the `x` of which `result` is `max(x, 0)`, however that is spelt; or None."""
+def operand(makers: Makers, result: Any, dtype: Any = None) -> Any:
+    """Returns the `x` of which `result` is `max(x, 0)`, however that is spelt; or None.
+
+    On the way it may be rounded to `dtype`, and to nothing else.
+    """
     candidates = [result]
     for _ in range(4):
         eqns = [makers[var] for var in _jax.variables(candidates) if var in makers]
-        candidates = [var for eqn in eqns for var in _jax.variables(eqn.invars)]
+        candidates = [*dict.fromkeys(var for eqn in eqns for var in _jax.variables(eqn.invars))]
         for x in candidates:
             if x.aval.shape == result.aval.shape and jnp.issubdtype(x.aval.dtype, jnp.floating):
-                values = [at(makers, result, {x: point}) for point in (_BELOW, 0.0, _ABOVE)]
+                values = [at(makers, result, {x: point}, dtype) for point in (_BELOW, 0.0, _ABOVE)]
                 if values == [0, 0, _ABOVE]:
                     return x
     return None
@@ -54,25 +57,29 @@ def is_flat_at_zero(ops: Jaxpr) -> bool:
     return [at(known, slope, point) for point in points] == [0, 0, 7]
 
 
-def at(makers: Makers, atom: Any, given: Mapping[Any, Any]) -> Any:
+def at(makers: Makers, atom: Any, given: dict[Any, Any], dtype: Any = None) -> Any:
     """Returns an element of `atom`, given one of some variables; None if we cannot tell."""
     if isinstance(atom, Literal):
         return 0.0 if atom.val == 0 else None
-    if atom in given or atom not in makers:
-        return given.get(atom)
-    eqn = makers[atom]
+    if atom not in given and atom in makers:
+        given[atom] = _result(makers, makers[atom], atom, given, dtype)
+    return given.get(atom)
+
+
+def _result(makers: Makers, eqn: Any, var: Any, given: dict[Any, Any], dtype: Any) -> Any:
     name = eqn.primitive.name
     if name not in (*_OPS, *_SAME, _jax.JIT, _jax.CUSTOM_JVP):
         return None
-    operands = [at(makers, x, given) for x in eqn.invars]
+    operands = [at(makers, x, given, dtype) for x in eqn.invars]
     if any(value is None for value in operands):
         return None
     for body in _jax.bodies(eqn):
         inner = dict(zip(body.invars, operands, strict=True))
-        return at(_jax.makers(body), body.outvars[eqn.outvars.index(atom)], inner)
+        return at(_jax.makers(body), body.outvars[eqn.outvars.index(var)], inner, dtype)
     if name in _OPS:
         return _OPS[name](*operands)
-    exact = jnp.issubdtype(atom.aval.dtype, jnp.floating) or operands[0] == 0
+    kept = eqn.invars[0].aval.dtype in (bool, var.aval.dtype) or operands[0] == 0
+    exact = kept or var.aval.dtype == F32 or (dtype is not None and var.aval.dtype == dtype)
     moved = name == "broadcast_in_dim" and eqn.invars[0].aval.shape
     return operands[0] if exact and not moved else None
 
