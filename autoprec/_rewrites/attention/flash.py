@@ -1,7 +1,7 @@
 """The blockwise version of the commonest attention: full, causal or windowed, and nothing else.
 
 Knowing the whole formula, it saves each row's log-sum-exp and transposes nothing as large as the
-scores. On a CPU that takes about a third less time than running the program's own ops.
+scores. On a CPU that is faster than running the program's own ops.
 """
 
 import functools

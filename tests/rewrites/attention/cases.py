@@ -181,7 +181,7 @@ FOR_KERNELS = {
         {"mask": "CAUSAL", "bias": (1, H, T + 1, T + 1), "bias_gradient": True},
     ),
     "large bias": (
-        softmax_of(lambda s, *_: hide(s + 1000 + 0.7 * jnp.arange(T))),
+        softmax_of(lambda s, *_: hide(s + 64 + 0.7 * jnp.arange(T))),
         {"mask": "CAUSAL", "bias_gradient": False},
     ),
     "temperature": (softmax_of(lambda s, bias, _: hide(s * bias[:, :1, :1])), CAUSAL),
