@@ -45,7 +45,7 @@ def found(op: Op, matmul: Matmul) -> Iterator[uses.Use]:
         batch = size_of(lhs.aval) // max(m * k, 1)
         if (lhs.past.solved or rhs.past.solved) and batch * m * k * n <= LARGE:
             yield uses.SOLUTION
-        if k <= _THIN and max(m, n) * batch * max(left, right) >= _MANY_ROWS:
+        if k <= _THIN and max(m * left, n * right) * batch >= _MANY_ROWS:
             yield uses.THIN
         elif matmul.is_batched and all(matmul.activations) and k < min(m, n):
             yield uses.SHARP  # Attention's scores.

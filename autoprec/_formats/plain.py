@@ -44,9 +44,11 @@ class Plain:
         if dtype == F32 or not (wide or any(summed)) or not matmul.takes_custom_rules:
             return matmul.bind(lhs, rhs, result)
         rule = _OnePass(Bilinear.of(matmul), result, summed, matmul.reduce_dtype)
+        operands = lhs, rhs, *matmul.extra
         # A derivative rule may pass tangents, and only the primitive transposes as it should.
-        run = product if matmul.custom_rule or _jax.is_being_checked() else one_pass
-        return run(rule, lhs, rhs, *matmul.extra)
+        if matmul.custom_rule or _jax.is_being_checked():
+            return product(rule, *operands)
+        return one_pass(rule, None if wide else matmul.bind(lhs, rhs, dtype), *operands)
 
 
 for _dtype in NAMES:
@@ -104,25 +106,29 @@ class _OnePass:
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)  # For JAX's caches.
-def one_pass(rule: _OnePass, *operands: jax.Array) -> jax.Array:
-    """Returns `product(rule, *operands)`, with JAX's own op wherever that is as good."""
+def one_pass(rule: _OnePass, result: jax.Array | None, *operands: jax.Array) -> jax.Array:
+    """Returns `product(rule, *operands)`, with JAX's own op wherever that is as good.
+
+    A 16-bit `result` is given, so that whatever reads the program finds a plain matmul there.
+    """
     dtype = operands[0].dtype
 
     @jax.custom_jvp
-    def matmul(*operands: jax.Array) -> jax.Array:
-        return rule.op.apply(operands, rule.dtype, None)
+    def matmul(result: jax.Array | None, operands: Any) -> jax.Array:
+        return rule.op.apply(operands, rule.dtype, None) if result is None else result
 
     def jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-        def term(side: int) -> jax.Array:
-            operands = *primals[:side], tangents[side], *primals[side + 1 :]
-            if rule.summed[side]:
-                return product(rule, *operands)
-            return rule.op.apply(operands, dtype, None).astype(rule.dtype)
+        (out, operands), (_, dots) = primals, tangents
 
-        terms = [term(side) for side in (0, 1) if not isinstance(tangents[side], SymbolicZero)]
-        wide = rule.dtype != dtype
-        out = product(rule, *primals) if wide else rule.op.apply(primals, dtype, None)
+        def term(side: int) -> jax.Array:
+            moved = *operands[:side], dots[side], *operands[side + 1 :]
+            if rule.summed[side]:
+                return product(rule, *moved)
+            return rule.op.apply(moved, dtype, None).astype(rule.dtype)
+
+        terms = [term(side) for side in (0, 1) if not isinstance(dots[side], SymbolicZero)]
+        out = product(rule, *operands) if out is None else out
         return out, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(out)
 
     matmul.defjvp(jvp, symbolic_zeros=True)
-    return matmul(*operands)
+    return matmul(result, operands)

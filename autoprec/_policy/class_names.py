@@ -5,8 +5,6 @@ import pkgutil
 import sys
 from typing import Any
 
-import haiku as hk
-
 _IMPORT_ALIASES = {
     "hk": "haiku",
     "nn": "flax.linen",
@@ -70,6 +68,8 @@ def _import(path: str) -> Any:
 
 
 def _in_haiku(name: str) -> type | None:
+    import haiku as hk  # It imports Flax, which a program without either should not pay for.
+
     found = (getattr(module, name, None) for module in (hk, hk.nets))
     return next((cls for cls in found if isinstance(cls, type)), None)
 

@@ -197,7 +197,7 @@ def _floor(makers: Mapping[Var, JaxprEqn], atom: Any, depth: int = 8) -> int:
     if name == "add":
         floors = list(map(floor, eqn.invars))
         return max(floors) if min(floors) else _ANY
-    if name in ("mul", "div", "min"):
-        return min(map(floor, eqn.invars))
+    if name in ("mul", "div", "min", "select_n"):
+        return min(map(floor, eqn.invars[name == "select_n" :]))
     same = ("sqrt", "rsqrt", "reduce_sum", "convert_element_type", "broadcast_in_dim", "reshape")
     return floor(eqn.invars[0]) if name in (*same, "integer_pow") else _ANY
