@@ -87,7 +87,13 @@ def _named(backend: Backend, given: Sequence[Any]) -> Arrays:
     # However the heads are sharded, each device must have whole heads of the keys.
     heads, shared = arrays["q"].shape[-2], arrays["k"].shape[-2]
     repeats = math.lcm(shared, math.gcd(heads, backend.devices)) // shared
-    if repeats > 1:
+    if shared == 1 and any((sharding := jax.typeof(arrays["q"]).sharding).spec):
+        for name in "kv":  # Sharded from the start, or else the gradient would be gathered.
+            *rest, _, width = arrays[name].shape
+            arrays[name] = jnp.broadcast_to(
+                arrays[name], (*rest, repeats, width), out_sharding=sharding
+            )
+    elif repeats > 1:
         arrays |= {name: repeated(arrays[name], repeats) for name in "kv"}
     return dict(zip(arrays, _jax.varying_alike(*arrays.values()), strict=True))
 
