@@ -19,7 +19,8 @@ VENVS := .venvs/py$(PYTHON_VERSION)-jax$(or $(JAX),-newest)
 ifneq ($(filter bench-time test-gpu,$(MAKECMDGOALS)),)
 OWN_GPU := $(shell "$(PYTHON)" -c 'import jax; print(jax.devices("gpu")[0].id)' 2>/dev/null)
 GPU := $(or $(OWN_GPU),$(wildcard /dev/nvidiactl))
-TIME_VENV := $(if $(OWN_GPU),,$(VENVS)/$(if $(GPU),gpu,time)/installed)
+CPU_EXTRA := $(if $(filter bench-time,$(MAKECMDGOALS)),time,test)
+TIME_VENV := $(if $(OWN_GPU),,$(VENVS)/$(if $(GPU),gpu,$(CPU_EXTRA))/installed)
 TIME_PYTHON := $(if $(OWN_GPU),"$(PYTHON)",$(dir $(TIME_VENV))bin/python)
 endif
 
