@@ -81,7 +81,8 @@ def compile_text(layout: str, row: str) -> str:
 
     def gathered(w: jax.Array) -> jax.Array:
         if layout == "FSDP, jit":  # Or the compiler would gather it again in the backward pass.
-            return jax.lax.with_sharding_constraint(w, jax.NamedSharding(mesh, P()))
+            whole = jax.lax.with_sharding_constraint(w, jax.NamedSharding(mesh, P()))
+            return jax.lax.optimization_barrier(whole)
         return gather(w, manual)
 
     if by_hand:
