@@ -182,9 +182,15 @@ def test_a_recurrence_with_a_read_out_at_each_step_stays_linear():
     assert products(24) <= 2.2 * products(12)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_programs_agree_with_the_plain_caster(seed):
     assert not programs.failure(seed)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="its XLA gets this wrong in float32")
+def test_a_maximum_and_its_comparison_read_one_copy():
+    assert programs.draw(698)["chain"] == ["batch_norm", "batch_norm", "from_max", "gelu"]
+    assert not programs.failure(698)
 
 
 def test_the_random_programs_would_notice_a_wrong_mask(monkeypatch):

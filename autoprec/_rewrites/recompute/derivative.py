@@ -100,7 +100,7 @@ def _differentiate(
     signed = any(relu.tells_zero_from_below(makers[var], x) for var in masks)
 
     wanted = [*results, *saved, *[x] * bool(masks)]
-    values = _jax.evaluate(_jax.assemble(both.invars[: len(primals)], wanted, eqns), primals)
+    values = kept.forward(_jax.assemble(both.invars[: len(primals)], wanted, eqns), primals)
     with jax.named_scope(marks.RESTORE):
         operand = values[0] if chain.dtype is None else cast(values[0], chain.dtype)
         if masks and (signed or chain.dtype == FP16):

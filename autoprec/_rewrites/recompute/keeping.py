@@ -23,6 +23,7 @@ from autoprec._policy import safety
 from autoprec._rewrites.recompute.platform import on_cpu
 
 SHRINKS = 16  # A value is small beside one that is this many times its size.
+_EXTREMES = ("reduce_max", "reduce_min")
 _HAS_POLE_AT_ZERO = ("div", "sqrt", "rsqrt", "cbrt", "pow", "integer_pow", "log", "log2", "log1p")
 
 
@@ -50,6 +51,30 @@ class Kept:
     def stored(self, arrays: Sequence[Any]) -> list[Any]:
         """Returns the chain's inputs as they are saved."""
         return [cast(x, d) if d in NARROW else x for x, d in zip(arrays, self.dtypes, strict=True)]
+
+    def forward(self, jaxpr: Jaxpr, arrays: Sequence[Any]) -> list[Any]:
+        """Returns the results of the forward pass, which computes the kept values.
+
+        Nothing saves the operand of a maximum, so XLA would compute it once for the maximum and
+        again for the comparison with it. Behind a barrier there is one copy.
+        """
+        after: set[Var] = set()
+        shared: set[Var] = set()
+        for eqn in jaxpr.eqns:
+            operands = _jax.variables(eqn.invars)
+            if eqn.primitive.name in _EXTREMES or not after.isdisjoint(operands):
+                shared.update(x for x in operands if x not in after)
+                after.update(eqn.outvars)
+        largest = max((size_of(var.aval) for var in shared), default=0)
+        if not any(var in after and size_of(var.aval) >= largest for var in self.exact):
+            return _jax.evaluate(jaxpr, arrays)
+
+        def apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+            pairs = zip(eqn.outvars, _jax.bind(eqn, operands), strict=True)
+            large = {var for var in eqn.outvars if var in shared and size_of(var.aval) >= largest}
+            return [hidden(x) if var in large else x for var, x in pairs]
+
+        return _jax.evaluate(jaxpr, arrays, apply)
 
     def run(self, arrays: Sequence[Any], given: Mapping[Var, Any]) -> list[Any]:
         """Returns the results, from the `stored` inputs, any tangents, and the kept values."""
@@ -156,7 +181,7 @@ def _decides(eqn: Any) -> bool:
 
 
 def has_extremes(jaxpr: Jaxpr) -> bool:
-    return any(eqn.primitive.name in ("reduce_max", "reduce_min") for eqn in _jax.walk(jaxpr))
+    return any(eqn.primitive.name in _EXTREMES for eqn in _jax.walk(jaxpr))
 
 
 def is_statistic(eqn: Any) -> bool:
