@@ -34,6 +34,9 @@ def find_duplicates(visits: Sequence[Visit]) -> Iterator[tuple[Visit, str, str]]
     forward = [visit for visit in visits if not visit.place.backward and _multiplies(visit.eqn)]
     fused = {v.eqn: (v, note) for v, note in find_notes(forward, "fired") if _replaces(note)}
     made, written = defaultdict(set), defaultdict(list)
+    for visit in visits:  # A call under a matmul's mark gives that matmul its derivative.
+        if _jax.bodies(visit.eqn) and visit.place.mark and visit.place.mark.ran_in:
+            made[visit.jaxpr].update(visit.eqn.outvars)
     for visit in forward:
         made[visit.jaxpr].update(visit.eqn.outvars)
         if visit.eqn not in fused:
