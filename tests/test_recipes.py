@@ -1,5 +1,6 @@
 """Each recipe in docs/contributing.md takes one file."""
 
+import os
 import pathlib
 import re
 import shutil
@@ -34,7 +35,8 @@ def test_the_recipes_work(tmp_path):
     page = (ROOT / "docs/contributing.md").read_text()
     files = re.findall(r"^```python (\S+)\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
     assert len(files) == 3
-    for path, code in [*files, ("tinynet.py", TINYNET), ("check.py", CHECK)]:
+    for path, code in [*files, ("tinynet.py", TINYNET)]:
         (tmp_path / path).write_text(code)
-    result = subprocess.run([sys.executable, tmp_path / "check.py"], capture_output=True, text=True)
+    command, env = [sys.executable, "-c", CHECK], {**os.environ, "PYTHONPATH": str(tmp_path)}
+    result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -37,6 +37,7 @@ def matmul_format(op: Op) -> tuple[Matmul, Format | None, Mark]:
         weights=_weights(op),
         reduce_dtype=site.policy.reduce_dtype,
         takes_custom_rules=site.region.custom_rules,
+        reported=site.region.report is not None,
     )
     rule, reason = _matmul_rule(matmul, (lhs.dtype, rhs.dtype), entry)
     if rule == safety.KEEP:

@@ -31,6 +31,7 @@ class Matmul:
         weights: For each operand, whether it may be a weight whose gradient devices add up.
         reduce_dtype: The dtype in which they should.
         takes_custom_rules: Whether the transformations around the op take a `custom_jvp`.
+        reported: Whether a report will read the op's source line.
     """
 
     primitive: Primitive
@@ -45,6 +46,7 @@ class Matmul:
     weights: tuple[bool, bool] = (False, False)
     reduce_dtype: np.dtype = F32
     takes_custom_rules: bool = True
+    reported: bool = False
 
     def bind(self, lhs: jax.Array, rhs: jax.Array, dtype: Any, precision: Any = None) -> jax.Array:
         """Runs the op on these operands, with a result in `dtype`."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,7 +47,9 @@ class Plain:
         # A derivative rule may pass tangents, and only the primitive transposes as it should.
         if matmul.custom_rule or _jax.is_being_checked():
             return product(rule, *operands)
-        return one_pass(rule, None if wide else matmul.bind(lhs, rhs, dtype), *operands)
+        # JAX 0.10 inlines a jit with the source lines of its first caller.
+        run = one_pass if matmul.reported else _shared
+        return run(rule, None if wide else matmul.bind(lhs, rhs, dtype), *operands)
 
 
 for _dtype in NAMES:
@@ -105,7 +106,6 @@ class _OnePass:
         return f"sum_in_{NAMES[self.reduce_dtype]}" if self.is_sum else NAMES[self.dtype]
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)  # For JAX's caches.
 def one_pass(rule: _OnePass, result: jax.Array | None, *operands: jax.Array) -> jax.Array:
     """Returns `product(rule, *operands)`, with JAX's own op wherever that is as good.
 
@@ -132,3 +132,6 @@ def one_pass(rule: _OnePass, result: jax.Array | None, *operands: jax.Array) -> 
 
     matmul.defjvp(jvp, symbolic_zeros=True)
     return matmul(result, operands)
+
+
+_shared = jax.jit(one_pass, static_argnums=0, inline=True)  # For JAX's caches.

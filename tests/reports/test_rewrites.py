@@ -44,6 +44,8 @@ def test_matmuls_that_share_a_trace_keep_their_own_lines():
         x = jnp.tanh(x @ w)  # one
         return jnp.tanh(x @ w).sum()  # two
 
+    earlier = jax.grad(autoprec.autocast("bf16")(jax.jit(lambda w, x: (jnp.tanh(x @ w) @ w).sum())))
+    autoprec.explain(earlier)(array(8, 8), array(8, 8))
     step = jax.grad(autoprec.autocast("bf16")(jax.jit(model)))
     report = autoprec.explain(step)(array(8, 8), array(8, 8))
     one, two = (line_of(model, marker) for marker in ("# one", "# two"))

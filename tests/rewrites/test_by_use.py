@@ -170,7 +170,7 @@ def test_an_unsafe_use_is_mended_and_explained(name):
     expected = jax.jit(f)(*args)
     for cast in [staged, eager] if eagerly else [staged]:
         assert error(cast(f, policy)(*args), expected) < limit
-    assert not error(staged(f, policy, by_use=False)(*args), expected) < limit
+    assert not error(eager(f, policy, by_use=False)(*args), expected) < limit
     assert rule in str(explain(f, policy, argnums=None)(*args))
 
 
