@@ -10,7 +10,7 @@ import multiprocessing
 import sys
 from collections.abc import Sequence
 
-from benchmarks import accuracy, collectives, h100, rows, targets
+from benchmarks import accuracy, collectives, h100, rows, serving, targets
 from benchmarks.models import MODELS
 
 COLLECTIVES = "collectives"
@@ -35,7 +35,7 @@ def errors(name: str) -> dict[tuple[str, str], float]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    names = [*dict.fromkeys(name for name, *_ in targets.RATIOS), COLLECTIVES]
+    names = [*dict.fromkeys(name for name, *_ in targets.RATIOS), COLLECTIVES, "decoding"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=names, default=names)
     parser.add_argument("--jobs", type=int, default=2, help="how many compiles run at once")
@@ -65,6 +65,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             *targets.of_results(results),
             *collectives.of_results({key: job.result() for key, job in sent.items()}),
         ]
+    if "decoding" in args.models:
+        found += serving.costs()
     print(*found, sep="\n")
     return 0 if all(target.met for target in found) else 1
 

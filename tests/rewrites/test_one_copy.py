@@ -189,8 +189,15 @@ def test_random_programs_agree_with_the_plain_caster(seed):
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="its XLA gets this wrong in float32")
 def test_a_maximum_and_its_comparison_read_one_copy():
-    assert programs.draw(698)["chain"] == ["batch_norm", "batch_norm", "from_max", "gelu"]
-    assert not programs.failure(698)
+    """Plain JAX can miss this maximum under jit too, so the reference runs op by op."""
+    p, x = {"gain": B[:16], "in": W[:16, :16] / 4}, X[:32, :16]
+
+    def loss(x):
+        h = programs.batch_norm(programs.batch_norm(x @ p["in"], p), p)
+        return (jax.nn.gelu(programs.OPS["from_max"](h, p)) * V[:32, :16]).sum()
+
+    expected = jax.grad(autocast("bf16")(loss))(x)
+    assert relative_error(jax.jit(jax.grad(autocast("bf16")(loss)))(x), expected) < 2.0**-5
 
 
 def test_the_random_programs_would_notice_a_wrong_mask(monkeypatch):
