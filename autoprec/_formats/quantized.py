@@ -14,7 +14,7 @@ from autoprec._formats.primitive import product
 from autoprec._formats.ragged import clear_unused
 from autoprec._formats.scaled_product import Recipe, ScaledProduct
 from autoprec._policy.dtypes import BF16, F32
-from autoprec._policy.fp8 import FP8
+from autoprec._policy.fp8 import FP8, histories
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +79,11 @@ class Quantized:
             return matmul.activations[1]
         in_equinox_linear = any(scope.startswith("eqx.nn.Linear") for scope in matmul.path)
         return in_equinox_linear or len(matmul.shapes[1]) == 1
+
+
+def is_delayed(format: Format | None) -> bool:
+    """Returns whether `format` takes its scales from a history of earlier steps."""
+    return isinstance(format, Quantized) and bool(histories(format.recipe))
 
 
 def _sizes(matmul: Matmul) -> tuple[Any, Any, Any]:

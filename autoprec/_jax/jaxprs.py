@@ -315,11 +315,6 @@ def emptied(eqn: JaxprEqn) -> JaxprEqn:
     return JaxprEqn([], [], eqn.primitive, eqn.params, eqn.effects, None, eqn.ctx)  # type: ignore[arg-type]
 
 
-def settings(eqn: JaxprEqn) -> Hashable:
-    """Returns what else an equation depends on, such as the mesh around it."""
-    return eqn.ctx
-
-
 def behind_loop_test(params: dict[str, Any]) -> tuple[Jaxpr, Jaxpr]:
     """Returns the parts of a while loop's test and body that decide when it stops."""
     test, body = (split_closed(params[name])[0] for name in ("cond_jaxpr", "body_jaxpr"))

@@ -131,20 +131,19 @@ class Driver(Caster):
             else:
                 self.chains.end(op.operands, op.site)
         narrowed = self.chains.residual_sum(self, op, step) if step else None
-        results = narrowed or (self._call_again(step) if step else None) or super().bind(op)
+        results = narrowed or (self._call_again(op, step) if step else None) or super().bind(op)
         if step:
             self.tape.record(step, results)
             if step.is_cheap and not narrowed:
                 self.chains.extend(step)
         return results
 
-    def _call_again(self, step: Step) -> list[Value] | None:
+    def _call_again(self, op: Op, step: Step) -> list[Value] | None:
         """Binds a `custom_jvp` through a jit, so that JAX differentiates it once for all layers."""
         plain = all(value.dtype == value.stored_dtype == F32 for value in step.operands)
         if not step.rule or not plain or step.site.custom_rule:
             return None
         found = cut(self.tape, step, lambda value: True)
-        op = Op(step.eqn.primitive, step.eqn.params, step.operands, step.site, step.eqn)
         with found.scope("", ""), jax.named_scope(step.site.mark(op.entry.rule, op.entry.why)):
             arrays = _as_written(found.window, *(value.data for value in found.sources))
         return [

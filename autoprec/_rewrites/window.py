@@ -173,7 +173,7 @@ def cut(
     def visit(step: Step) -> int:
         if step not in steps:
             eqn, operands = step.eqn, tuple(map(locate, step.operands))
-            what = eqn.primitive, step.rule or tuple(eqn.params.items()), _jax.settings(eqn)
+            what = eqn.primitive, step.rule or tuple(eqn.params.items()), eqn.ctx
             avals = tuple(var.aval for var in eqn.outvars)
             steps[step] = len(nodes)
             nodes.append(_Node(what, _shared(step), operands, avals, _jax.emptied(eqn)))

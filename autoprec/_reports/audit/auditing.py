@@ -10,8 +10,9 @@ import jax
 import numpy as np
 
 from autoprec import _jax
+from autoprec._formats.quantized import is_delayed
 from autoprec._policy.policy import Policy, PolicyLike, get_policy
-from autoprec._reports.audit import fp8, matmuls
+from autoprec._reports.audit import matmuls
 from autoprec._reports.audit.advice import Advice, find_policy, recommended_scale
 from autoprec._reports.audit.clock import Clock
 from autoprec._reports.audit.findings import Audit
@@ -182,9 +183,7 @@ def _notes(trials: Trials, explain_forward_only: bool) -> Iterator[str]:
         yield "The function takes its own gradient. For advice on the loss scale, audit the loss."
     elif explain_forward_only and not trials.differentiates:
         yield f"This covers the forward pass only, since {trials.why_forward_only}."
-    if any(
-        fp8.is_delayed(measured.probed.format) for measured in trials.reference.matmuls.values()
-    ):
+    if any(is_delayed(measured.probed.format) for measured in trials.reference.matmuls.values()):
         yield "Delayed scaling is measured without a history, as on its first step."
     if call.has_exceptions:
         yield "Autocast blocks around a small part of the function kept their own policies."

@@ -11,13 +11,8 @@ from autoprec._formats.operands import Layout
 from autoprec._formats.quantized import Quantized
 from autoprec._formats.scaling import quantize
 from autoprec._policy.dtypes import BF16
-from autoprec._policy.fp8 import FP8_DTYPES, ROLES, Scaled, histories
+from autoprec._policy.fp8 import FP8_DTYPES, ROLES, Scaled
 from autoprec._reports.audit.ranges import limits
-
-
-def is_delayed(format: Format) -> bool:
-    """Returns whether `format` takes its scales from a history of earlier steps."""
-    return isinstance(format, Quantized) and bool(histories(format.recipe))
 
 
 def run_first_step(format: Format, matmul: Matmul, lhs: jax.Array, rhs: jax.Array) -> jax.Array:

@@ -12,8 +12,8 @@ from jax.extend.core import JaxprEqn
 from autoprec import _jax
 from autoprec._cast.region import CURRENT
 from autoprec._formats.matmul import Matmul
+from autoprec._formats.quantized import is_delayed
 from autoprec._policy.dtypes import F32, FP16
-from autoprec._policy.fp8 import FP8, histories
 from autoprec._rewrites import axes
 from autoprec._rewrites.layouts import axes_of
 from autoprec._rewrites.loss_head import cuts, spellings
@@ -76,11 +76,6 @@ def plan(window: Window, count: int) -> Replacement | Declined:
 
     rows = -(-cut.rows // cut.count)
     return Replacement(replacement, f"{cut.count} chunks of {rows} rows, float32 logits; {how}")
-
-
-def is_delayed(format: Any) -> bool:
-    recipe = getattr(format, "recipe", None)
-    return isinstance(recipe, FP8) and bool(histories(recipe))
 
 
 def weight_side(matmul: Matmul) -> int:
