@@ -66,6 +66,7 @@ py_library(
     ]),
     data = [
         "README.md",
+        "constraints.txt",
         "setup.cfg",
     ] + glob(
         [

@@ -1,6 +1,7 @@
 # Each target makes the virtualenv that it needs, under .venvs/.
 #
-#   make test PYTHON=python3.11 JAX=0.10.2    choose the interpreter, and pin JAX
+#   make test PYTHON=python3.11               choose the interpreter
+#   make test JAX=newest                      replace the JAX of constraints.txt; or JAX=0.11.2
 #   make demo ARGS=--precision=fp16           pass arguments to the target's program
 
 PYTHON ?= python3
@@ -12,7 +13,7 @@ PYTHON_VERSION := $(shell "$(PYTHON)" -c 'import sys; v = sys.version_info; \
 ifeq ($(PYTHON_VERSION),)
 $(error PYTHON=$(PYTHON) is not Python 3.11 or newer. Name one, as in: make PYTHON=python3.12)
 endif
-VENVS := .venvs/py$(PYTHON_VERSION)-jax$(or $(JAX),-newest)
+VENVS := .venvs/py$(PYTHON_VERSION)-jax-$(or $(JAX),pinned)
 
 # bench-time and test-gpu use the device that is here. Where PYTHON's own JAX sees a GPU, they use
 # that installation as it is, and need no network.
@@ -79,8 +80,10 @@ clean:  ## Remove the virtualenvs and build products
 	rm -rf .venvs .build dist autoprec.egg-info
 
 # One virtualenv for each extra in setup.cfg.
-$(VENVS)/%/installed: setup.cfg
+INSTALL = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check
+$(VENVS)/%/installed: setup.cfg constraints.txt
 	"$(PYTHON)" -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check \
-		--editable '.[$*]' $(if $(JAX),'jax==$(JAX)')
+	$(INSTALL) --constraint constraints.txt --editable '.[$*]'
+	$(if $(JAX),$(INSTALL) --upgrade \
+		'jax$(if $(filter bench finetune,$*),[cuda12-local])$(if $(filter newest,$(JAX)),,==$(JAX))')
 	touch $@

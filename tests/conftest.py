@@ -1,7 +1,25 @@
 import os
 
 import jax
+import pytest
 
 # Subprocesses that tests start choose their own devices, so this is not an environment variable.
 jax.config.update("jax_num_cpu_devices", 4)
 os.environ.setdefault("MPLBACKEND", "Agg")
+
+from tests import optional  # noqa: E402  It may make an array, which fixes the number of devices.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item):
+    """Skips a test whose example or page of the manual imports a broken library."""
+    try:
+        return (yield)
+    except ImportError as error:
+        for library, message in optional.BROKEN.items():
+            if str(error) == message:
+                pytest.skip(optional.reason(library))
+        raise
+
+
+pytest_runtest_call = pytest_runtest_setup

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import jmp
 import pytest
 from absl import flags
-from flax import linen, nnx
+from flax import linen
 
 import autoprec
 from autoprec import DynamicLossScale, Policy, StaticLossScale
 from autoprec._policy import formats
+from tests.optional import needs, nnx
 
 FIXTURE = pathlib.Path(__file__).parent / "fixtures" / "version_0_1.flags"
 
@@ -141,7 +142,9 @@ CLASSES = hk.Linear, nnx.Linear, eqx.nn.Linear, linen.Conv, nnx.Conv, MLP, OnlyO
         EVERYTHING,
         Policy(RECIPE),
         Policy("bf16", modules={"attention=x": Policy("fp8", **OPTIONS)}, **OPTIONS),
-        Policy("bf16", modules=dict.fromkeys(CLASSES, "f32")),
+        pytest.param(
+            Policy("bf16", modules=dict.fromkeys(CLASSES, "f32")), marks=needs("flax.nnx")
+        ),
         Policy("bf16", attention=jax.nn.dot_product_attention),
         *(Policy(name, recompute=False) for name in formats.names()),
     ],
@@ -178,7 +181,11 @@ def test_other_tools_spellings(text, expected):
     [
         ('--policy="bf16', "The quotes"),
         ('--policy="bf16" # fast', "The quotes"),
-        ("--policy=Policy('bf16', modules={Conv: 'f32'})", "flax.linen.Conv, flax.nnx.Conv"),
+        pytest.param(
+            "--policy=Policy('bf16', modules={Conv: 'f32'})",
+            "flax.linen.Conv, flax.nnx.Conv",
+            marks=needs("flax.nnx"),
+        ),
         ("--scale=None", "'auto' to let the policy decide, 'dynamic', 'off'"),
         ("--scale=9**9**9", "not a finite number"),
     ],

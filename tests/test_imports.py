@@ -1,10 +1,13 @@
-"""The package's imports point one way."""
+"""The package's imports point one way, and the pinned libraries import."""
 
 import ast
 import graphlib
 import pathlib
 
+import jax
 import pytest
+
+from tests import optional
 
 PACKAGE = pathlib.Path(__file__).parents[1] / "autoprec"
 LAYERS = [
@@ -57,3 +60,10 @@ def test_a_folder_imports_only_from_those_below_it():
     pairs = [(name, other) for name, others in graph.items() for other in others]
     folders = {pair: [name.split(".")[1] for name in pair] for pair in pairs}
     assert [pair for pair, (a, b) in folders.items() if a != b and height[a] <= height[b]] == []
+
+
+def test_no_library_is_skipped_on_a_pinned_jax():
+    pins = (PACKAGE.parent / "constraints.txt").read_text()
+    if f"\njax=={jax.__version__};" not in pins:
+        pytest.skip("this JAX is not pinned")
+    assert optional.BROKEN == {}

@@ -108,6 +108,7 @@ SAFETY_LIST: dict[str, Entry] = {
             "its program is tied to rules or a compiled form that we cannot rewrite with it"),
     **_rows(KEEP, OTHER,
             "pallas_call ffi_call cudnn_fusion scaled_dot scaled_matmul scaled_matmul_wrapper "
+            "dot_general_ext "
             "dot_product_attention_fwd dot_product_attention_bwd "
             "dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper "
             "dot_product_attention_fp8_fwd dot_product_attention_fp8_bwd "
@@ -130,7 +131,9 @@ SAFETY_LIST: dict[str, Entry] = {
             "random_gamma random_poisson rng_uniform iota empty empty2 zeros_like",
             "makes values in the dtype that it was asked for"),
     **_rows(KEEP, OTHER, "complex conj real imag", "complex numbers have no 16-bit form"),
-    **_rows(KEEP, OTHER, "dynamic_update_slice scatter scatter-max scatter-min",
+    **_rows(KEEP, OTHER,
+            "dynamic_update_slice dynamic_update_slice_async_start "
+            "dynamic_update_slice_async_done scatter scatter-max scatter-min",
             "updates a buffer such as a KV cache in place, which a cast would prevent"),
     **_rows(KEEP, OTHER,
             "get swap addupdate accum_grad_in_ref new_ref empty_ref free_ref freeze pin unpin "

@@ -66,12 +66,16 @@ class Flow:
     Attributes:
         layouts: The layout of that array, and of every value computed from it.
         reduced: For each axis, the reductions and dots over it.
-        mixed: For each axis, an op that combines its positions in some other way.
+        mixed: For each axis, the ops that combine its positions in some other way.
     """
 
     layouts: dict[Var, Layout]
     reduced: dict[Axis, list[JaxprEqn]] = dataclasses.field(default_factory=dict)
-    mixed: dict[Axis, JaxprEqn] = dataclasses.field(default_factory=dict)
+    mixed: dict[Axis, list[JaxprEqn]] = dataclasses.field(default_factory=dict)
+
+    def mix(self, axes: Collection[Axis], eqn: JaxprEqn) -> None:
+        for axis in axes:
+            self.mixed.setdefault(axis, []).append(eqn)
 
     def keeps_apart(self, axis: Axis) -> bool:
         """Returns whether each position along `axis` is a problem of its own."""
@@ -124,7 +128,7 @@ def _through_reshape(eqn: JaxprEqn, layout: Layout, flow: Flow, *, may_split: bo
             return result
         if result[1] and may_split:
             raise _SplitError(*result)
-        flow.mixed.setdefault(result[0], eqn)
+        flow.mix([result[0]], eqn)
         layout = only(layout, set(axes_of(layout)) - {result[0]})
 
 
@@ -139,7 +143,7 @@ def _through_links(eqn: JaxprEqn, operands: Sequence[Layout | None], flow: Flow)
     for target, dims in arriving.items():
         axes = axes_of(dims)
         if target is None or len(dims) > 1 or any(counts[axis] > 1 for axis in axes):
-            flow.mixed = dict.fromkeys(axes, eqn) | flow.mixed
+            flow.mix(axes, eqn)
         elif target < 0:
             for axis in axes:
                 flow.reduced.setdefault(axis, []).append(eqn)
@@ -153,14 +157,16 @@ def _through_call(
     eqn: JaxprEqn, operands: Sequence[Layout | None], flow: Flow, *, may_split: bool
 ) -> list[Layout]:
     body = _jax.split_closed(flat(eqn.params["call_jaxpr"]))[0]
-    inner = Flow(_seeds(body, operands), flow.reduced)
+    inner = Flow(_seeds(body, operands))
     _forward(body, inner, may_split=may_split)
     results = [
         inner.layouts[x] if isinstance(x, Var) and x in inner.layouts else unnamed(x.aval.shape)
         for x in body.outvars
     ]
     axes = {axis for layout in operands for axis in axes_of(layout or ())}
-    flow.mixed = dict.fromkeys(_Call(eqn, operands, results, axes).lost, eqn) | flow.mixed
+    # What it reduces may be broadcast again, as in a softmax, so its results do not show it.
+    lost = {*_Call(eqn, operands, results, axes).lost, *inner.reduced, *inner.mixed}
+    flow.mix(lost, eqn)
     return results
 
 

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.linalg
 
 import autoprec
 from autoprec._formats import nvfp4
@@ -77,8 +76,9 @@ def test_nvfp4_matches_numpy_with_unbiased_gradients_that_repeat():
         changed[0, 0] = step / 64
         return run(x, w, changed)[1:]
 
-    hadamard = nvfp4._SIGNS[:, None] * scipy.linalg.hadamard(16) / 4
-    spread = scipy.linalg.block_diag(*[hadamard] * 8, np.eye(2))
+    hadamard = nvfp4._SIGNS[:, None] * functools.reduce(np.kron, [[[1, 1], [1, -1]]] * 4) / 4
+    spread = np.eye(130)
+    spread[:128, :128] = np.kron(np.eye(8), hadamard)
     expected = g @ in_nvfp4(w, 16).T, in_nvfp4(bf16(x.T @ spread)) @ (g.T @ spread).T
     draws = [draw(step) for step in range(64)]
     for one, many, wanted in zip(draws[0], zip(*draws, strict=True), expected, strict=True):

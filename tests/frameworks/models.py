@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
+
+from tests.optional import nnx
 
 BATCH, LENGTH, WIDTH, HEADS, VOCAB, LAYERS = 2, 8, 16, 2, 12, 2
 TOKENS, TARGETS = np.random.default_rng(0).integers(VOCAB, size=(2, BATCH, LENGTH), dtype=np.int32)

@@ -9,12 +9,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
-from flax import nnx
 
 import autoprec
 from autoprec._frameworks import wrapping
 from tests import jaxprs
 from tests.frameworks.helpers import KEY, X, dtypes, matmuls, rules
+from tests.optional import needs, nnx
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -283,6 +283,7 @@ def test_a_bound_method_is_not_traced_again_in_each_block():
     assert len(traces) == 1
 
 
+@needs("flax.nnx")
 def test_classes_are_wrapped_only_while_a_block_needs_it():
     def methods():
         return [vars(cls)["__call__"] for cls in (nnx.Linear, eqx.nn.Linear, NNXNet)]

@@ -5,11 +5,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax.experimental import pallas as pl
 
 import autoprec
 from tests import jaxprs
+from tests.optional import nnx
 
 F32, BF16, FP16 = jnp.float32, jnp.bfloat16, jnp.float16
 X, W = np.random.default_rng(0).standard_normal((2, 16, 16), np.float32)

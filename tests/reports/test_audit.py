@@ -5,9 +5,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import autoprec
+from tests.optional import nnx
 from tests.reports import models
 from tests.reports.models import BAD, X, line_of, relative_error
 

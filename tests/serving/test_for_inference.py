@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
 from jax import lax
 
 import autoprec
 from tests import jaxprs
 from tests.formats.reference import E4M3, bf16, error, normal
+from tests.optional import nnx
 
 pytestmark = pytest.mark.filterwarnings("error::autoprec.AutocastWarning")
 

@@ -8,11 +8,11 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import autoprec
+from tests.optional import nnx
 from tests.training.helpers import assert_close, assert_same_bits, normal, run, stepper
 
 ADAMW = optax.adamw(optax.linear_schedule(0.1, 0.01, 6))

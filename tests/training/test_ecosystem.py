@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 
 import autoprec
+from tests.optional import nnx
 from tests.training.helpers import assert_close, normal, regression, run, squared_error, stepper
 
 INNER = {

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import autoprec
+from tests.optional import nnx
 from tests.training.helpers import assert_close, assert_same_bits, normal, regression, run, stepper
 
 ADAM = optax.adam(0.1)

@@ -158,7 +158,7 @@ def _obstacle(roles: Roles, formats: Sequence[Any]) -> str:
         return "its values depend on its scores"
     if roles.queries is None:
         axis = max(roles.rows, key=lambda axis: axis.size)
-        eqn = roles.flow.mixed.get(axis) or roles.flow.reduced[axis][0]
+        eqn = (roles.flow.mixed.get(axis) or roles.flow.reduced[axis])[0]
         return f"its {eqn.primitive.name} mixes the rows of different queries"
     for format in filter(None, formats):
         if format.operand_dtype != F32 and format.name != NAMES[format.operand_dtype]:

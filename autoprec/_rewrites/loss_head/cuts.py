@@ -128,7 +128,7 @@ def _divide(jaxpr: Any, dot: Any, wanted: Collection[Var], cut: Cut, flow: axes.
             continue
         if (
             inside.issuperset(operands)
-            and flow.mixed.get(cut.axis) is not eqn
+            and eqn not in flow.mixed.get(cut.axis, ())
             and all(cut.axis in axes_of(flow.layouts[x]) for x in eqn.outvars)
         ):
             inside.update(eqn.outvars)

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import autoprec
 from tests import jaxprs
+from tests.optional import nnx
 from tests.rewrites.attention import cases
 from tests.rewrites.attention.cases import ARGS, between, hide, softmax_of
 from tests.rewrites.attention.checks import notes

@@ -92,6 +92,34 @@ def test_a_loss_is_chunked_and_agrees_with_float32(name):
     assert matmuls(lowered) == count
 
 
+@jax.custom_jvp
+def shares(x):
+    return x / x.sum()
+
+
+shares.defjvp(lambda xs, dots: jax.jvp(lambda x: x / x.sum(), xs, dots))
+
+ACROSS_ROWS = {
+    "own_custom_jvp": lambda losses: shares(losses) @ losses,
+    "softmax": lambda losses: jax.nn.softmax(losses) @ losses,
+    "softmax_axis_0": lambda losses: (jax.nn.softmax(losses.reshape(-1, 2), 0) ** 2).sum(),
+    "softmax_twice": lambda losses: jax.nn.softmax(9 * jax.nn.softmax(losses)) @ losses,
+    "log_softmax": lambda losses: jax.nn.log_softmax(losses).mean(),
+    "two_sorts": lambda losses: jnp.sort(losses)[::2].sum() + (jnp.sort(-losses) * losses).sum(),
+    "standardize": lambda losses: jax.nn.standardize(losses).max(),
+}
+
+
+@pytest.mark.parametrize("rule", [False, True])
+@pytest.mark.parametrize("name", ACROSS_ROWS)
+def test_what_mixes_the_token_losses_spans_every_chunk(name, rule):
+    def loss(x, w, y):
+        return ACROSS_ROWS[name](ce(x.reshape(y.size, -1) @ w, y.ravel()))
+
+    with jax.softmax_custom_jvp(rule):
+        assert not holds_logits(check(autoprec.autocast("bf16")(loss), loss))
+
+
 def test_the_plain_caster_holds_its_logits_and_rounds_them():
     cast = in_block(plain, autoprec.get_policy("bf16", chunk_logits=False, by_use=False))
     assert holds_logits(jax.jit(with_grads(cast)).lower(X, W, Y))
