@@ -38,10 +38,10 @@ test: $(VENVS)/test/installed  ## Run the tests and the doctests
 	$(<D)/bin/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 test-attention: $(VENVS)/test/installed  ## Try every spelling of attention on every route
-	$(<D)/bin/python -m pytest -q -n 2 tests/rewrites/attention/exhaustive.py $(ARGS)
+	$(<D)/bin/python -m pytest -q -n 2 tests/passes/attention/exhaustive.py $(ARGS)
 
 test-random: $(VENVS)/test/installed  ## Compare 2000 random programs with recompute=False
-	$(<D)/bin/python -m tests.rewrites.programs $(or $(ARGS),0 2000)
+	$(<D)/bin/python -m tests.passes.programs $(or $(ARGS),0 2000)
 
 test-torchao: $(VENVS)/torchao/installed  ## Compare FP8, int8 and the benchmark with torch
 	$(<D)/bin/python -m pytest -q tests/formats/test_torchao.py tests/benchmarks/test_models.py $(ARGS)

@@ -13,9 +13,9 @@ PACKAGE = pathlib.Path(__file__).parents[1] / "autoprec"
 LAYERS = [
     {"_jax"},
     {"_policy"},
-    {"_formats"},
+    {"_formats", "_facts"},
     {"_cast"},
-    {"_rewrites"},
+    {"_passes"},
     {"_blocks"},
     {"_frameworks", "_training"},
     {"_delayed", "_serving", "_reports", "flags"},

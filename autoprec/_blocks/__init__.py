@@ -1,1 +1,1 @@
-"""Blocks: `autocast`, and the trace through which it sees every op."""
+"""Blocks: `autocast`, and the two front ends through which it sees every op."""

@@ -6,17 +6,17 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-import jax
 import numpy as np
 
 from autoprec import _jax
-from autoprec._blocks.trace import AutocastTrace, entered
-from autoprec._cast import marks, misses
+from autoprec._blocks import entering
+from autoprec._blocks.capture import Capture
+from autoprec._blocks.eager import OpByOp
+from autoprec._cast import misses
 from autoprec._cast.region import CURRENT, Region, Report, Site
 from autoprec._cast.trees import cast_tree
 from autoprec._policy.policy import Compute, Policy, PolicyLike, get_policy
@@ -91,10 +91,16 @@ class autocast:
 
         @functools.wraps(fn, updated=())
         def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-            with _block(self._policy, decorated=True) as policy:
-                result = fn(*args, **kwargs)
-                result = _with_latest_copies(result)
-                return result if policy is None else cast_tree(result, policy.output_dtype)
+            with _block(self._policy, decorated=True) as (policy, block):
+
+                def call() -> T:
+                    result = fn(*args, **kwargs)
+                    return result if policy is None else cast_tree(result, policy.output_dtype)
+
+                if block is None:
+                    return call()
+                result = entering.returning(block, call)
+            return result()
 
         return wrapped
 
@@ -107,7 +113,7 @@ def current_policy() -> Policy | None:
     ...     autoprec.current_policy()
     Policy('fp16')
     """
-    return _here().region.policy
+    return entering.here().region.policy
 
 
 def add_hook(hook: Hook) -> None:
@@ -126,7 +132,7 @@ def module_region(
         cls: Its class.
         default: The format that it needs if the policy has no rule for it.
     """
-    site = _here()
+    site = entering.here()
     if site.region.policy is None:
         yield None
         return
@@ -135,13 +141,13 @@ def module_region(
         name = "this module" if cls is None else cls.__name__
         region, rule = region.inside(default, f"{name} (by default)"), default
     # A program that is traced inside an eager block may be lowered without ever reaching it.
-    hidden = region.eager and _jax.is_staging(_jax.current_trace(), until=AutocastTrace)
-    if rule is None and (not hidden or isinstance(_jax.current_trace(), AutocastTrace)):
+    hidden = region.eager and _jax.is_staging(_jax.current_trace(), until=OpByOp)
+    if rule is None and not hidden:
         yield None
         return
     if rule is None:
         region = Site(region).descend(_jax.name_stack().stack).region
-    with entered(dataclasses.replace(site, region=dataclasses.replace(region, eager=False))):
+    with _entered(site, dataclasses.replace(region, eager=False)):
         yield rule
 
 
@@ -163,17 +169,22 @@ def reporting(
         yield
 
 
-def _here() -> Site:
-    """Returns the site of the running code. The region is all that crosses a transformation."""
-    trace, region = _jax.current_trace(), CURRENT.value or Region()
-    if isinstance(trace, AutocastTrace) and trace.region is region:
-        return dataclasses.replace(trace.site(), handled=None)
-    return Site(region, Site(Region()).descend(_jax.name_stack().stack).path)
+@contextlib.contextmanager
+def _entered(site: Site, region: Region) -> Iterator[Capture | OpByOp | None]:
+    """Yields the block that runs the region, or None if it is part of one that is open."""
+    if entering.around():
+        with entering.labelled(region):
+            yield None
+    else:
+        with entering.opened(site._replace(region=region)) as block:
+            yield block
 
 
 @contextlib.contextmanager
-def _block(policy: Policy | None, *, decorated: bool) -> Iterator[Policy | None]:
-    site = _here()
+def _block(
+    policy: Policy | None, *, decorated: bool
+) -> Iterator[tuple[Policy | None, Capture | OpByOp | None]]:
+    site = entering.here()
     report = site.region.report
     if policy is not None and report is not None and report.override is not None:
         policy = report.override(policy, report.depth)
@@ -187,30 +198,18 @@ def _block(policy: Policy | None, *, decorated: bool) -> Iterator[Policy | None]
         policy,
         eager=not _jax.is_staging(trace),
         custom_rules=outer.custom_rules and _jax.takes_custom_rules(trace),
-        depth=outer.depth + (outer.policy is not None),
         explicit=outer.has_own_format if again else outer.policy is not None,
         report=report,
     )
     with contextlib.ExitStack() as stack:
-        stack.enter_context(entered(dataclasses.replace(site, region=region)))
-        if policy is not None:
-            stack.enter_context(misses.watching(policy))
-            for hook in _hooks:
-                stack.enter_context(hook(policy, decorated))
-        yield policy
-
-
-def _with_latest_copies(result: T) -> T:
-    """Returns a function's result with what rewrites replaced, so that the old copies are dead."""
-    trace = _jax.current_trace()
-    if not isinstance(trace, AutocastTrace) or not (trace.driver.tape.redone or trace.driver.heads):
-        return result
-    leaves, tree = jax.tree.flatten(result)
-    with trace.below(), jax.named_scope(marks.RESTORE):
-        if trace.outermost:
-            trace.driver.finish_heads([trace.table.find(x) for x in leaves if _jax.is_tracer(x)])
-        latest = list(map(trace.latest, leaves))
-    return result if all(map(operator.is_, leaves, latest)) else jax.tree.unflatten(tree, latest)
+        if policy is not None:  # What it checks is known once its ops have been cast.
+            outermost = entering.around()
+            later = outermost.afterwards if isinstance(outermost, Capture) else stack
+            later.enter_context(misses.watching(policy, reported=report is not None))
+        block = stack.enter_context(_entered(site, region))
+        for hook in _hooks if policy is not None else ():
+            stack.enter_context(hook(policy, decorated))  # type: ignore[arg-type]
+        yield policy, block
 
 
 def _check_decoratable(fn: Any) -> None:

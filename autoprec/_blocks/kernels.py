@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from autoprec import _jax
+from autoprec._blocks.capture import Capture
 from autoprec._blocks.context import autocast, current_policy
-from autoprec._blocks.trace import AutocastTrace
+from autoprec._blocks.eager import OpByOp
 from autoprec._cast.region import CURRENT, Site
 from autoprec._cast.trees import is_float
-from autoprec._cast.values import CASTABLE, cast
-from autoprec._policy.dtypes import BF16
+from autoprec._cast.values import cast
+from autoprec._policy.dtypes import BF16, CASTABLE
 from autoprec._policy.policy import Policy
 
 P = ParamSpec("P")
@@ -78,7 +79,7 @@ def cast_inputs(fn: Callable[P, T]) -> Callable[P, T]:
 
 def _policy() -> Policy | None:
     """Inside a jit or a scan, rules for named scopes would otherwise apply after the trace."""
-    if CURRENT.value is None or isinstance(_jax.current_trace(), AutocastTrace):
+    if CURRENT.value is None or isinstance(_jax.current_trace(), (Capture, OpByOp)):
         return current_policy()
     return Site(CURRENT.value).descend(_jax.name_stack().stack).region.policy
 

@@ -1,4 +1,4 @@
-"""Finds the rules by use that need no look-ahead, so that eager code gets them too."""
+"""Finds the rules by use that rest on a matmul and its operands alone."""
 
 import math
 from collections.abc import Iterator
@@ -8,23 +8,21 @@ import jax.numpy as jnp
 
 from autoprec import _jax
 from autoprec._cast.op import Op
-from autoprec._cast.values import NARROW, dtype_of, size_of
+from autoprec._facts.roundings import FEW_CHOICES, is_toy, sorted_axis
 from autoprec._formats.matmul import Matmul
+from autoprec._jax import dtype_of, size_of
 from autoprec._policy import safety, uses
+from autoprec._policy.dtypes import NARROW
 
 _FAR = 16  # How many times smaller a condensing matmul's result is than its larger operand.
 _THIN = 4
 _MANY_ROWS = 64  # Below this a product is a toy, and people try autocast on those first.
-_MEASURES = frozenset(("sub", "abs", "sqrt", "square", "integer_pow"))
 LARGE = 2**32  # Multiplications.
-FEW_CHOICES = 512  # A router has fewer experts than this, and a vocabulary has more tokens.
 
 
 def found(op: Op, matmul: Matmul) -> Iterator[uses.Use]:
     """Yields the rules that take a matmul."""
     lhs, rhs = operands = op.operands[:2]
-    if op.site.region.use:
-        yield op.site.region.use
     if op.site.policy.compute == "fp16" and (lhs.past.spectrum or rhs.past.spectrum):
         yield uses.SPECTRUM
     # A promoted weight does not count. It is on the right, or it meets an activation.
@@ -41,7 +39,7 @@ def found(op: Op, matmul: Matmul) -> Iterator[uses.Use]:
     elif matmul.is_dot and all(isinstance(size, int) for size in matmul.dot_sizes()):
         m, k, n = matmul.dot_sizes()
         # Under `vmap`, a product that looks like one row's has many.
-        left, right = (_jax.mapped_size(value.data) for value in operands)
+        left, right = (max(x.past.mapped, _jax.mapped_size(x.data)) for x in operands)
         batch = size_of(lhs.aval) // max(m * k, 1)
         if (lhs.past.solved or rhs.past.solved) and batch * m * k * n <= LARGE:
             yield uses.SOLUTION
@@ -51,6 +49,16 @@ def found(op: Op, matmul: Matmul) -> Iterator[uses.Use]:
             yield uses.SHARP  # Attention's scores.
         elif max(m * left, n * right) * k >= _FAR * m * n * max(left, right):
             yield uses.CONDENSING
+
+
+def is_trial(matmul: Matmul, mapped: int, *, alone: bool) -> bool:
+    """Returns whether a matmul is one that people try autocast on, and expect to see rounded."""
+    if not matmul.is_dot:
+        return alone
+    m, k, n = map(size_of, matmul.dot_sizes())
+    lhs, rhs = (math.prod(map(size_of, shape)) for shape in matmul.shapes)
+    toy = 1 < n <= 64 // max(k, 1) or is_toy([lhs, rhs, lhs * n // max(k, 1)], mapped)
+    return toy or (alone and k == (n if n > 1 else m))
 
 
 def holds_tolerance_loop(op: Op) -> bool:
@@ -76,16 +84,10 @@ def _stops_on_tolerance(params: dict[str, Any]) -> bool:
         shape = eqn.invars[0].aval.shape
         return math.prod(size_of(shape[axis]) for axis in axes) > FEW_CHOICES
 
-    def named(names: frozenset[str]) -> list[Any]:
-        return [eqn for eqn in eqns if eqn.primitive.name in names and reads_floats(eqn)]
+    def having(traits: int, *names: str) -> list[Any]:
+        found = (eqn for eqn in eqns if safety.has(eqn, traits) or eqn.primitive.name in names)
+        return list(filter(reads_floats, found))
 
-    picks = named(safety.RANKS | {"argmax", "argmin"})
-    measures = named(safety.COMPARES - {"eq", "ne"}) and named(_MEASURES)
+    picks = having(safety.RANKS | safety.ARGMAX)
+    measures = having(0, "lt", "le", "gt", "ge") and having(safety.POWER, "sub", "abs", "sqrt")
     return bool(measures) and not any(map(decodes, picks))
-
-
-def sorted_axis(params: dict[str, Any]) -> int:
-    """Returns the axis along which a top-k or a sort ranks."""
-    return next(
-        (params[x] for x in ("axis", "dimension", "reduction_dimension") if x in params), -1
-    )

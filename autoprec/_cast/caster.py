@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,28 +10,30 @@ import jax
 import numpy as np
 
 from autoprec import _jax
-from autoprec._cast import calls, decisions, marks, programs
+from autoprec._cast import calls, decisions, marks, misses
 from autoprec._cast.op import Op
 from autoprec._cast.region import Site
-from autoprec._cast.values import CASTABLE, NARROW, Past, Value
+from autoprec._cast.values import Value, pinned
+from autoprec._facts import pasts, summaries
+from autoprec._facts.pasts import Past
 from autoprec._formats.matmul import Format, Matmul
 from autoprec._policy import safety
-from autoprec._policy.dtypes import F32
+from autoprec._policy.dtypes import CASTABLE, F32, NARROW
 
 
+@dataclasses.dataclass(frozen=True)
 class Caster:
     """Binds each op at once, under the trace that is current.
 
     Attributes:
         reenter: See `calls.Reenter`.
-        staging: Whether that trace builds a program, so that dead code costs nothing.
-        body: Whether the ops are the whole body of a call.
+        run_program: Returns a body's results, given this caster, its jaxpr, operands and site.
+        staging: Whether that trace builds a program.
     """
 
-    def __init__(self, reenter: calls.Reenter, *, staging: bool, body: bool = False) -> None:
-        self.reenter = reenter
-        self.staging = staging
-        self.body = body
+    reenter: calls.Reenter
+    run_program: Callable[[Caster, Any, Sequence[Value], Site], list[Value]]
+    staging: bool = True
 
     def apply(self, op: Op) -> list[Value]:
         """Returns an op's results. A jit that is a mere part of an expression runs op by op."""
@@ -48,30 +51,22 @@ class Caster:
                 _jax.convert(value.data, value.dtype, False)
         return results
 
-    def run_jaxpr(
-        self,
-        jaxpr: Any,
-        operands: Sequence[Value],
-        site: Site,
-        constant: Callable[[Any, Any], Value] = Value,
-    ) -> list[Value]:
+    def run_jaxpr(self, jaxpr: Any, operands: Sequence[Value], site: Site) -> list[Value]:
         """Returns a jaxpr's results, running it op by op."""
 
         def apply(eqn: Any, operands: list[Value]) -> list[Value]:
             return self.apply(Op.of(eqn, operands, site.descend(eqn.source_info.name_stack.stack)))
 
-        return _jax.evaluate(jaxpr, operands, apply, constant=constant)
+        return _jax.evaluate(jaxpr, operands, apply, constant=Value)
 
-    def run_body(self, jaxpr: Any, arrays: Sequence[Any], site: Site) -> list[Any]:
+    def run_body(
+        self, jaxpr: Any, arrays: Sequence[Any], given: Sequence[Past] | None, site: Site
+    ) -> list[Any]:
         """Returns the results of a call's body, with their declared types."""
-        inner = type(self)(self.reenter, staging=True, body=True)
-        results = inner.finish(inner.run_jaxpr(jaxpr, list(map(Value, arrays)), site), site)
+        operands = map(Value, arrays, [None] * len(arrays), given or [pasts.UNKNOWN] * len(arrays))
+        results = self.run_program(self, jaxpr, list(operands), site)
         with jax.named_scope(marks.RESTORE):
             return [value.visible() for value in results]
-
-    def finish(self, results: list[Value], site: Site) -> list[Value]:
-        """Returns what a body should return for these results. Subclasses may improve on them."""
-        return results
 
     def bind(self, op: Op) -> list[Value]:
         """Returns an op's results, by its row of the safety list."""
@@ -79,7 +74,9 @@ class Caster:
         if op.site.handled:
             return self.emit(op, op.site.handled)
         if entry.kind == safety.MATMUL:
-            return [self.multiply(op, *decisions.matmul_format(op))]
+            if not self.staging and summaries.is_batched(op):
+                misses.saw_eager_attention(op.site.policy)
+            return [self.multiply(op, *decisions.matmul_format(op, eagerly=not self.staging))]
         mark = op.site.mark(entry.rule, entry.why)
         if entry.kind == safety.CALL:
             return self._call(op, mark)
@@ -91,7 +88,7 @@ class Caster:
         dtype = decisions.op_dtype(op)
         if dtype is None:
             return self.emit(op, mark)
-        params = programs.widen_combiner(op.params) if dtype == F32 else op.params
+        params = calls.with_wide_combiner(op.params) if dtype == F32 else op.params
         return self.emit(op._replace(params=params), mark, dtype, op.result_avals())
 
     def multiply(self, op: Op, matmul: Matmul, format: Format | None, mark: marks.Mark) -> Value:
@@ -103,8 +100,11 @@ class Caster:
         activation = any(matmul.activations) or mark.rule == safety.COMPUTE or bool(mark.use)
         with jax.named_scope(mark):
             operands = (value.read(format.operand_dtype) for value in op.operands[:2])
-            past = Past(activation and not op.site.differentiated)
-            result = Value(run(format, matmul, *operands), op.result_avals()[0], past)
+            activation = activation and not op.site.differentiated
+            past = pasts.of_product([value.past for value in op.operands], activation=activation)
+            array = run(format, matmul, *operands)
+            pins = self.staging and op.site.is_plain
+            result = Value(pinned(array) if pins else array, op.result_avals()[0], past)
             if self.staging:
                 result.read(F32)  # This cast narrows the gradient, so it is the matmul's.
         return result
@@ -123,8 +123,9 @@ class Caster:
             out = op.primitive.bind(*arrays, **op.params)
         arrays = out if op.primitive.multiple_results else [out]
         results = [Value(data, declared[i] if declared else None) for i, data in enumerate(arrays)]
+        avals, given = [x.aval for x in op.operands], [x.past for x in op.operands]
         for value in results:
-            value.past = decisions.past_of(value.aval, op)
+            value.past = pasts.after(op.eqn or op, avals, given, value.aval)
         return results
 
     def _call(self, op: Op, mark: marks.Mark) -> list[Value]:

@@ -11,15 +11,15 @@ from autoprec._cast import by_use, misses
 from autoprec._cast.marks import Mark
 from autoprec._cast.misses import ORDINARY_PRECISIONS
 from autoprec._cast.op import Op
-from autoprec._cast.values import CASTABLE, NARROW, Past, Value, size_of
+from autoprec._cast.values import Value
 from autoprec._formats.matmul import Format, Matmul
 from autoprec._formats.registry import format_for
 from autoprec._jax import is_tracer
 from autoprec._policy import safety, uses
-from autoprec._policy.dtypes import F32, NAMES
+from autoprec._policy.dtypes import CASTABLE, F32, NAMES, NARROW
 
 
-def matmul_format(op: Op) -> tuple[Matmul, Format | None, Mark]:
+def matmul_format(op: Op, *, eagerly: bool = False) -> tuple[Matmul, Format | None, Mark]:
     """Returns a matmul's description, its format (None to run it as written) and its mark."""
     primitive, params, (lhs, rhs, *extra), site, _ = op
     entry = op.entry
@@ -49,9 +49,13 @@ def matmul_format(op: Op) -> tuple[Matmul, Format | None, Mark]:
     }[rule]
     by_default = rule == safety.COMPUTE and entry is safety.lookup(primitive.name)
     reads_use = by_default and site.policy.by_use and compute not in ("f32", "bf16x6")
-    found = list(by_use.found(op, matmul)) if reads_use and not site.region.has_own_format else []
-    # The strongest rule sets the format, and any other can still widen the result.
-    use = min(found, key=lambda use: uses.STRENGTHS.index(use.gets), default=None)
+    found = []
+    if reads_use and not site.region.has_own_format:
+        found = [*by_use.found(op, matmul), *filter(None, [site.use])]
+        # Eager code widens each result at once, for the program to see.
+        if eagerly and not site.differentiated and not by_use.is_trial(matmul, 1, alone=True):
+            found.append(uses.LAST)
+    use = uses.strongest(found)  # It sets the format, and any other can still widen the result.
     if any(use.gets == uses.RESULT for use in found):
         matmul = dataclasses.replace(matmul, wide_result=True)
     if use and use.gets != uses.RESULT:
@@ -127,27 +131,3 @@ def honours_cast(value: Value, dtype: np.dtype) -> bool:
         return False
     past = value.past
     return not (past.reduced and past.widened_from is not None and past.widened_from == dtype)
-
-
-def past_of(aval: Any, op: Op) -> Past:
-    """Returns the past of a result of type `aval`, for an op other than a matmul in a format."""
-    operands, kind, names = op.operands, op.entry.kind, op.names
-    pasts = [value.past for value in operands]
-    spectrum = "fft" in names or (any(x.spectrum for x in pasts) and not names & {"log", "log1p"})
-    past = Past(
-        activation=any(x.activation for x in pasts),
-        spectrum=spectrum and op.site.policy.compute == "fp16" and not names & safety.MATMULS,
-        solved=bool(names & safety.FACTORISES) or any(x.solved for x in pasts),
-    )
-    if getattr(aval, "dtype", None) != F32:
-        return past
-    if kind == safety.CAST and operands[0].dtype in NARROW:
-        return past._replace(widened_from=operands[0].dtype, exact=True)
-    widened = [value for value in operands if value.past.widened_from is not None]
-    if not widened:
-        return past
-    reduced = kind == safety.REDUCTION or all(
-        value.past.reduced and size_of(value.aval) >= size_of(aval) for value in widened
-    )
-    exact = kind == safety.MOVE and all(v.past.exact for v in operands if v.dtype in CASTABLE)
-    return past._replace(widened_from=widened[0].past.widened_from, reduced=reduced, exact=exact)

@@ -4,8 +4,9 @@ A scope survives in `eqn.source_info.name_stack` through every transformation. S
 can tell which ops an inner one has already decided, and reports can tell why.
 """
 
+import copy
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from autoprec import _jax
@@ -52,7 +53,8 @@ class Note(str):
     """A scope's name that says what a rewrite or a rule did with the ops inside it.
 
     Attributes:
-        kind: `"fired"`, `"declined"`, or `"hazard"` for a risk that nothing could be done about.
+        kind: `"fired"`, `"declined"`, `"duplicate"` for ops that run only if something else reads
+            what a rewrite replaced, or `"hazard"` for a risk that nothing could be done about.
         name: The rewrite or the rule.
         reason: Why.
     """
@@ -79,19 +81,26 @@ class Labels(Note):
     """
 
     here: Any
-    steps: list[Any]
+    steps: Sequence[Any]
 
 
-def labels(name: str, reason: str, steps: list[Any]) -> Labels:
-    """Returns the scope for a replacement that is bound now. Without a name, no report lists it."""
+def labels(name: str, reason: str, here: Any = _jax.NO_NAMES, steps: Sequence[Any] = ()) -> Labels:
+    """Returns the scope for a replacement."""
     result = Labels(f"autoprec[{name}]")
-    result.kind, result.name, result.reason = "fired" if name else "", name, reason
-    result.here, result.steps = _jax.name_stack(), steps
+    result.kind, result.name, result.reason = "fired", name, reason
+    result.here, result.steps = here, steps
     return result
 
 
 class Label(str):
     """The scope that says which of the `Labels` around an op is its own. It spells the index."""
+
+
+def scoped(eqn: _jax.Eqn, name: str) -> _jax.Eqn:
+    """Returns an equation inside one more scope."""
+    info = copy.copy(eqn.source_info)
+    info.name_stack = info.name_stack.extend(name)
+    return eqn.replace(source_info=info)
 
 
 def last_mark(stack: Iterable[Any]) -> Mark | None:

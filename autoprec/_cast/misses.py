@@ -37,8 +37,8 @@ _activity = _Activity()
 _formats_used: set[Compute] = set()  # In any block, since a cached trace shows us no matmul.
 
 
-def saw_op() -> None:
-    _activity.ops += 1
+def saw_op(count: int = 1) -> None:
+    _activity.ops += count
 
 
 def saw_matmul(compute: Compute, why_declined: str) -> None:
@@ -66,7 +66,7 @@ def warn(message: str) -> None:
 
 
 @contextlib.contextmanager
-def watching(policy: Policy) -> Iterator[None]:
+def watching(policy: Policy, *, reported: bool) -> Iterator[None]:
     """Checks one block, if it ends without an exception."""
     setting = jax.config.jax_default_matmul_precision
     if setting not in (None, "default", "bfloat16", *_PRESETS) and policy.compute != "f32":
@@ -78,7 +78,7 @@ def watching(policy: Policy) -> Iterator[None]:
     ops, _activity.declined = _activity.ops, None
     yield
     declined, _activity.declined = _activity.declined, None
-    if declined and declined[0] not in _formats_used and CURRENT.value.report is None:
+    if declined and declined[0] not in _formats_used and not reported:
         warn(
             f"No matmul ran in {declined[0]!r}. For the last one, {declined[1]}. "
             "autoprec.explain gives the reason for each."
@@ -97,7 +97,10 @@ def _on_event(event: str, *_: Any, **__: Any) -> None:
     region = CURRENT.value
     if event != _jax.LOWERING_EVENT or region is None or region.policy is None:
         return
-    if isinstance(_jax.current_trace(), _jax.Interceptor) and region.report is None:
+    if (
+        isinstance(_jax.current_trace(), (_jax.Interceptor, _jax.Recorder))
+        and region.report is None
+    ):
         warn(
             "A function was lowered or exported inside an autocast block, which never sees it, so "
             "only its modules are cast. Put autocast inside the transformation, as in "

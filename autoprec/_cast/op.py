@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from jax.extend.core import JaxprEqn, Primitive
 
 from autoprec import _jax
-from autoprec._cast import programs
 from autoprec._cast.region import Site
 from autoprec._cast.values import Value
 from autoprec._policy import safety
@@ -37,25 +36,8 @@ class Op(NamedTuple):
     @property
     def entry(self) -> safety.Entry:
         """Its row of the safety list."""
-        return safety.lookup(self.primitive.name, self.site.policy.ops)
-
-    @property
-    def names(self) -> frozenset[str]:
-        """Its primitive's name, or for a call those inside, as far as is known."""
-        if safety.lookup(self.primitive.name).kind != safety.CALL:
-            return frozenset((self.primitive.name,))
-        return frozenset[str]().union(*(programs.summarise(body).names for body in self._bodies))
-
-    @property
-    def is_library(self) -> bool:
-        """Whether it is a call of one of JAX's own functions."""
-        return all(map(_jax.is_library, self._bodies))
-
-    @property
-    def _bodies(self) -> list[Any]:
-        if self.primitive.name == _jax.JIT:
-            return [self.params["jaxpr"]]
-        return _jax.bodies(self.eqn or self)
+        policy = self.site.region.policy
+        return safety.lookup(self.primitive.name, policy.ops if policy else ())
 
     def result_avals(self) -> list[Any]:
         """Returns the declared types of its results."""

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from autoprec import _jax
-from autoprec._cast.marks import Label, Mark, Note, mark
+from autoprec._cast.marks import DISABLED, Label, Mark, Note, mark
 from autoprec._policy.matching import matching_rules, nested_policy
 from autoprec._policy.policy import Compute, Pattern, Policy, pattern_name
-from autoprec._policy.uses import Use
+from autoprec._policy.uses import Use, strongest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,9 +35,7 @@ class Region:
         origin: The module rule that chose `policy`, if one did.
         eager: Whether the outermost block was opened outside any jit or scan.
         custom_rules: Whether the transformations around the block take a `custom_jvp`.
-        depth: How many enabled blocks are around the innermost one.
         explicit: Whether the innermost block is an exception inside another.
-        use: The rule by use that a loop around the op, or a later op, calls for.
         report: See `Report`.
     """
 
@@ -45,10 +44,15 @@ class Region:
     origin: str = ""
     eager: bool = False
     custom_rules: bool = True
-    depth: int = 0
     explicit: bool = False
-    use: Use | None = None
     report: Report | None = None
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.policy, self.origin, self.eager, self.explicit))
 
     @property
     def has_own_format(self) -> bool:
@@ -80,8 +84,20 @@ CURRENT = jax.make_user_context(None)
 MATCHED: set[tuple[Policy | None, Pattern]] = set()
 
 
-@dataclasses.dataclass(frozen=True)
-class Site:
+class Change(str):
+    """A named scope that changes some fields of the site of the ops inside it."""
+
+    fields: dict[str, Any]
+
+
+def change(name: str, **fields: Any) -> Change:
+    """Returns the scope that sets these fields of a `Site`."""
+    result = Change(f"autoprec[{name}]")
+    result.fields = fields
+    return result
+
+
+class Site(NamedTuple):
     """Where one op stands.
 
     Attributes:
@@ -89,8 +105,11 @@ class Site:
         path: The named scopes around it.
         differentiated: Whether autodiff inside the block produced it.
         checkpointed: Whether something around it already decides what the backward pass saves.
-        handled: The mark of an inner block that has decided the op.
+        handled: The mark of an inner block that has decided the op, or is disabled.
         custom_rule: The kind of custom derivative rule around it; see `Matmul`.
+        use: The rule by use that a loop around the op, or a later op, calls for.
+        feeds: For a custom derivative, the rule by use that its results call for.
+        surveyed: Whether the uses of its matmuls were read with those of the call around it.
     """
 
     region: Region
@@ -99,11 +118,20 @@ class Site:
     checkpointed: bool = False
     handled: Mark | None = None
     custom_rule: str = ""
+    use: Use | None = None
+    feeds: Use | None = None
+    surveyed: bool = False
 
     @property
     def policy(self) -> Policy:
         assert self.region.policy is not None
         return self.region.policy
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it may get a custom derivative. Tangents must stay linear, so they may not."""
+        derived = self.differentiated or self.custom_rule
+        return not derived and not self.handled and self.region.custom_rules
 
     def mark(self, rule: str, reason: str, format: str = "", use: str = "") -> Mark:
         """Returns the mark for a decision made here."""
@@ -111,22 +139,27 @@ class Site:
 
     def descend(self, stack: Sequence[Any]) -> Site:
         """Returns the site inside these further entries of a name stack."""
-        if not stack:
-            return self
-        region, path, differentiated, handled = (
-            self.region, self.path, self.differentiated, self.handled,
-        )  # fmt: skip
+        site = self
         for entry in stack:
-            if isinstance(entry.name, Mark):
-                handled = entry.name
-            elif isinstance(entry.name, (Note, Label)):
+            name = entry.name
+            if isinstance(name, Mark):
+                site = site._replace(handled=name)
+            elif isinstance(name, Change):
+                rules = {
+                    x: strongest((getattr(site, x), name.fields.get(x))) for x in ("use", "feeds")
+                }
+                site = site._replace(**name.fields | rules)
+            elif isinstance(name, (Note, Label)):
                 continue
             elif _jax.is_scope(entry):
-                for name in entry.name.split("/"):
-                    path = (*path, name)
-                    region, _ = region.match(path)
-            elif type(entry.name) is str and entry.name in ("jvp", "transpose"):
-                differentiated = True
-        return dataclasses.replace(
-            self, region=region, path=path, differentiated=differentiated, handled=handled
-        )
+                for part in name.split("/"):
+                    path = (*site.path, part)
+                    site = site._replace(path=path, region=site.region.match(path)[0])
+            elif type(name) is str and name in ("jvp", "transpose"):
+                site = site._replace(differentiated=True)
+        return site
+
+
+def inside(region: Region) -> dict[str, Any]:
+    """Returns the fields of a `Site` that change where a block or a module opens this region."""
+    return {"region": region, "handled": None if region.policy else DISABLED}

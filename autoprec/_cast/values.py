@@ -2,32 +2,19 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Var
+from jax import lax
 
 from autoprec import _jax
-from autoprec._jax import is_tracer
-from autoprec._policy.dtypes import BF16, F32, FP16
-
-NARROW = frozenset((BF16, FP16))
-CASTABLE = NARROW | {F32}
-
-
-def dtype_of(aval: Any) -> Any:
-    """Returns an array type's dtype, and None for tokens, references and the like."""
-    return aval.dtype if isinstance(aval, jax.core.ShapedArray) else None
-
-
-def size_of(aval: Any) -> int:
-    """Returns a type's number of elements, or a size, counting a symbolic size as large."""
-    shape = getattr(aval, "shape", ()) if isinstance(aval, jax.core.AbstractValue) else (aval,)
-    return math.prod(n if isinstance(n, int) else 1024 for n in shape)
+from autoprec._facts.pasts import UNKNOWN, Past
+from autoprec._jax import Aval, dtype_of, is_tracer
+from autoprec._policy.dtypes import CASTABLE, F32, NARROW
 
 
 def cast(array: Any, dtype: np.dtype) -> Any:
@@ -35,31 +22,30 @@ def cast(array: Any, dtype: np.dtype) -> Any:
     return array if jax.typeof(array).dtype == dtype else _jax.convert(array, dtype, False)
 
 
-class Past(NamedTuple):
-    """Where a value comes from.
+def pinned(array: Any) -> Any:
+    """Returns an array whose rounding to 16 bits, if it has one, both passes of a gradient see.
 
-    Attributes:
-        activation: Whether it derives from a matmul's result.
-        widened_from: The 16-bit dtype that the program widened it, or an ancestor, from.
-        reduced: Whether it is a reduction of such a widened value.
-        exact: Whether it is such a widened value itself, at most moved since.
-        spectrum: Whether it derives from a Fourier transform, with no logarithm or matmul since.
-        solved: Whether it derives from a factorisation or a solve, with no matmul since.
+    XLA:CPU would drop it in the forward pass alone, so the backward pass could take other branches.
     """
-
-    activation: bool = False
-    widened_from: np.dtype | None = None
-    reduced: bool = False
-    exact: bool = False
-    spectrum: bool = False
-    solved: bool = False
+    return _pinned(array) if jax.typeof(array).dtype in NARROW else array
 
 
-_UNKNOWN = Past()
+@jax.custom_jvp
+def _rounded(array: Any) -> Any:
+    return array
 
 
-class Value(Var):
-    """One array of the program. It is a jaxpr variable too, so equations can name it.
+@_rounded.defjvp
+def _rounded_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    bits = jnp.finfo(primals[0].dtype)
+    return lax.reduce_precision(primals[0], bits.nexp, bits.nmant), tangents[0]
+
+
+_pinned = jax.jit(_rounded)  # For JAX's caches.
+
+
+class Value:
+    """One array of the program.
 
     Attributes:
         aval: Its declared type, which is all that the program ever sees.
@@ -68,22 +54,14 @@ class Value(Var):
         past: See `Past`.
     """
 
-    __slots__ = ("__weakref__", "_typed", "_used", "_wide", "data", "dtype", "past")
-    aval: Any
-    _typed: Any
+    __slots__ = ("__weakref__", "_typed", "_used", "_wide", "aval", "data", "dtype", "past")
 
-    def __init__(self, data: Any, aval: Any = None, past: Past = _UNKNOWN) -> None:
-        super().__init__(jax.typeof(data) if aval is None else aval)
+    def __init__(self, data: Any, aval: Aval = None, past: Past = UNKNOWN) -> None:
+        self.data, self.past = data, past
+        self.aval = jax.typeof(data) if aval is None else aval
         self.dtype = dtype_of(self.aval)
-        self.past = past
-        self.store(data)
-        self._typed = data if aval is None else None
-
-    def store(self, data: Any) -> None:
-        """Sets the array, for all later readers."""
-        self.data = data
+        self._typed = data if aval is None else None  # The array, if it has the declared type.
         self._wide: Any = None
-        self._typed = None  # The array, if it is known to have the declared type.
         self._used = False
 
     @property
@@ -127,9 +105,6 @@ class Table:
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[weakref.ref[Any], Callable[[], Value | None], Past]] = {}
-
-    def __contains__(self, array: Any) -> bool:
-        return id(array) in self._entries
 
     def find(self, array: Any) -> Value:
         """Returns the array's value; a plain one if we did not make the array."""

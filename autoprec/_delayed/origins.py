@@ -124,7 +124,7 @@ def _follow(
 
 def _derived(eqn: JaxprEqn, operands: Origins, aval: Any) -> Origin | None:
     """A result takes after its largest operand, so a masked or normalised weight keeps its name."""
-    if eqn.primitive is matmul_p or safety.lookup(eqn.primitive.name).kind == safety.MATMUL:
+    if eqn.primitive is matmul_p or safety.kind_of(eqn) == safety.MATMUL:
         return _ACTIVATION
     floats: list[tuple[Origin, Any]] = [
         (origin, var.aval)

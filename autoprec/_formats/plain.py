@@ -82,7 +82,7 @@ class _OnePass:
             return self.op.apply(operands, self.dtype, None)
 
         def apply(eqn: JaxprEqn, arrays: list[Any]) -> list[Any]:
-            if eqn.primitive.name not in safety.MATMULS:
+            if safety.kind_of(eqn) != safety.MATMUL:
                 return _jax.bind(eqn, arrays)
             [total] = _jax.bind(eqn, arrays, preferred_element_type=self.reduce_dtype)
             return [total.astype(self.dtype)]

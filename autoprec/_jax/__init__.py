@@ -3,6 +3,7 @@
 JAX has no public form of these yet. Each can go when `jax.extend` gains one.
 """
 
+from autoprec._jax.capture import *
 from autoprec._jax.cudnn import *
 from autoprec._jax.deferring import *
 from autoprec._jax.hardware import *
@@ -12,3 +13,5 @@ from autoprec._jax.ops import *
 from autoprec._jax.rules import *
 from autoprec._jax.source import *
 from autoprec._jax.traces import *
+from autoprec._jax.types import *
+from autoprec._jax.walker import *

@@ -5,7 +5,8 @@ Until JAX 0.10 is dropped, a jaxpr may be closed or not. Every function here tak
 
 import collections
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -26,6 +27,7 @@ from jax.extend.core import (
 
 from autoprec._jax import source
 from autoprec._jax.ops import CUSTOM_JVP, JIT
+from autoprec._jax.types import AnyJaxpr, Atom, Aval, Eqn
 
 Apply = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
 
@@ -33,6 +35,26 @@ _UNNAMED = core.DebugInfo("autocast", "autoprec", None, None)
 
 # For whatever traces: keyed by JAX's settings too, and emptied by `jax.clear_caches`.
 cache = util.cache(max_size=1024)
+
+
+_by_jaxpr: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+
+def cached_on(jaxpr: AnyJaxpr, key: Hashable, fn: Callable[[AnyJaxpr], Any]) -> Any:
+    """Returns `fn(jaxpr)`, computed once for each key for as long as the jaxpr lives."""
+    known = _by_jaxpr.setdefault(jaxpr, {})
+    if key not in known:
+        result = fn(jaxpr)
+        if result is jaxpr:  # It would keep itself alive.
+            return result
+        known[key] = result
+    return known[key]
+
+
+def with_eqns(closed: AnyJaxpr, eqns: Sequence[Eqn]) -> AnyJaxpr:
+    """Returns a jaxpr of the same kind, with other equations."""
+    jaxpr = split_closed(closed)[0].replace(eqns=eqns)
+    return ClosedJaxpr(jaxpr, closed.consts) if isinstance(closed, ClosedJaxpr) else jaxpr
 
 
 def is_jaxpr(item: Any) -> bool:
@@ -222,34 +244,71 @@ def assemble(inputs: Sequence[Var], outputs: Sequence[Any], eqns: Sequence[Jaxpr
     return Jaxpr((), inputs, outputs, needed(eqns, outputs, set(inputs)), debug_info=_UNNAMED)
 
 
-def inlined(closed: Any) -> ClosedJaxpr:
-    """Returns a pure jaxpr with the equations of each plain jit in place of that jit."""
-    eqns: list[JaxprEqn] = []
+def live(eqns: Sequence[Eqn], wanted: Sequence[Atom]) -> list[Eqn]:
+    """Returns the equations, in order, that have effects, or that those or `wanted` need."""
+    read, found = set(variables(wanted)), []
+    for eqn in reversed(eqns):
+        if eqn.effects or not read.isdisjoint(eqn.outvars):
+            read.update(variables(eqn.invars))
+            found.append(eqn)
+    return found[::-1]
+
+
+def closed_jaxpr(
+    constants: Mapping[Var, Any],
+    inputs: Sequence[Var],
+    outputs: Sequence[Atom],
+    eqns: Sequence[Eqn],
+) -> AnyJaxpr:
+    """Returns a jaxpr for `evaluate`, without dead code. It does not list its effects."""
+    jaxpr = Jaxpr(list(constants), inputs, outputs, live(eqns, outputs), debug_info=_UNNAMED)
+    return ClosedJaxpr(jaxpr, list(constants.values()))
+
+
+def jit_body(eqn: Eqn) -> AnyJaxpr | None:
+    """Returns the program of a plain jit, and None for any other op."""
+    return eqn.params["jaxpr"] if is_plain_jit(eqn.primitive, eqn.params) else None
+
+
+def inlined(
+    closed: AnyJaxpr, opens: Callable[[Eqn], AnyJaxpr | None] = jit_body, *, lines: bool = False
+) -> AnyJaxpr:
+    """Returns a jaxpr with the equations of `opens(eqn)` in place of each op for which that is one.
+
+    Its equations are new, and `opens` may change their `source_info`. Without `lines` they have no
+    tracebacks, so that they can stay in a cache.
+    """
+    eqns: list[Eqn] = []
     constants: dict[Var, Any] = {}
 
-    def splice(closed: Any, args: Sequence[Any], names: Any) -> list[Any]:
+    def splice(closed: AnyJaxpr, args: Sequence[Atom], around: source.SourceInfo) -> list[Atom]:
         jaxpr, consts = split_closed(closed)
         env = {var: Var(var.aval) for var in jaxpr.constvars}
         constants.update(zip(env.values(), consts, strict=True))
         env.update(zip(jaxpr.invars, args, strict=True))
+        own_lines = lines and not is_library(jaxpr)
 
-        def read(atoms: Sequence[Any]) -> list[Any]:
+        def read(atoms: Sequence[Atom]) -> list[Atom]:
             return [atom if isinstance(atom, Literal) else env[atom] for atom in atoms]
 
         for eqn in jaxpr.eqns:
-            info = source.SourceInfo(None, names + eqn.source_info.name_stack)
-            if is_plain_jit(eqn.primitive, eqn.params):
-                results = splice(eqn.params["jaxpr"], read(eqn.invars), info.name_stack)
-            else:
-                results = [Var(var.aval) for var in eqn.outvars]
-                eqns.append(eqn.replace(read(eqn.invars), results, source_info=info))
+            names, outer = eqn.source_info.name_stack, around.name_stack
+            info = source.SourceInfo(
+                (own_lines and eqn.source_info.traceback) or around.traceback,
+                outer + names if outer.stack and names.stack else names if names.stack else outer,
+            )
+            new = eqn.replace(
+                read(eqn.invars), [Var(x.aval) for x in eqn.outvars], source_info=info
+            )
+            if (body := opens(new)) is None:
+                eqns.append(new)
+            results = new.outvars if body is None else splice(body, new.invars, new.source_info)
             env.update(zip(eqn.outvars, results, strict=True))
         return read(jaxpr.outvars)
 
     inputs = split_closed(closed)[0].invars
-    outputs = splice(closed, inputs, source.NO_NAMES)
-    jaxpr = Jaxpr(list(constants), inputs, outputs, needed(eqns, outputs), debug_info=_UNNAMED)
-    return ClosedJaxpr(jaxpr, list(constants.values()))
+    outputs = splice(closed, inputs, source.SourceInfo(None, source.NO_NAMES))
+    return closed_jaxpr(constants, inputs, outputs, eqns)
 
 
 def structure(jaxpr: Any) -> Hashable:
@@ -304,10 +363,12 @@ def linearized(fn: Callable[..., Any], avals: Sequence[Any], moving: Sequence[bo
 
 
 def equation(
-    primitive: Primitive, params: Any, operands: Sequence[Any], results: list[Var], where: Any
-) -> JaxprEqn:
-    """Returns the equation of a pure op, under the settings that are current."""
-    return core.new_jaxpr_eqn(list(operands), results, primitive, params, core.no_effects, where)
+    primitive: Primitive, params: Any, operands: Sequence[Aval], results: Sequence[Aval]
+) -> Eqn:
+    """Returns an equation, with new variables of these types, for an op that has been bound."""
+    where = source.SourceInfo(None, source.NO_NAMES)
+    invars, outvars = ([Var(aval) for aval in avals] for avals in (operands, results))
+    return core.new_jaxpr_eqn(invars, outvars, primitive, params, core.no_effects, where)
 
 
 def emptied(eqn: JaxprEqn) -> JaxprEqn:
@@ -345,11 +406,3 @@ def is_plain_jit(primitive: Primitive, params: dict[str, Any]) -> bool:
             for sharding in (*params["in_shardings"], *params["out_shardings"])
         )
     )
-
-
-def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
-    """Returns how many constants and how many carries a scan has."""
-    if "num_carry" in params:  # Until JAX 0.10 is dropped.
-        return params["num_consts"], params["num_carry"]
-    consts, carries, _ = params["ft_in"].unpack()
-    return len(consts), len(carries)

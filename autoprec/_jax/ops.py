@@ -16,6 +16,7 @@ from autoprec._jax.traces import current_trace
 JIT = primitives.jit_p.name
 CHECKPOINT = primitives.remat_p.name
 CUSTOM_JVP = primitives.custom_jvp_call_p.name
+REPLACEMENT = "autoprec_replacement"
 HIJAX = "call_hi_primitive"
 CUSTOM_RULES = (CUSTOM_JVP, primitives.custom_vjp_call_p.name)
 

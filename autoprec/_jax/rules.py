@@ -1,7 +1,7 @@
 """Custom derivative rules, and other functions that primitives take."""
 
 import copy as copying
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -15,7 +15,6 @@ from autoprec._jax.jaxprs import (
     needed,
     split_closed,
     structure,
-    trace,
     variables,
 )
 
@@ -114,23 +113,10 @@ def classic_custom_jvp(params: dict[str, Any]) -> tuple[Any, dict[str, Any]] | N
     return primitives.custom_jvp_call_p, {"subfuns": subfuns, "symbolic_zeros": zeros}
 
 
-def stage_custom_jvp(avals: Sequence[Any], params: dict[str, Any]) -> ClosedJaxpr:
-    """Returns a jaxpr that makes this one call. Follow its use with `forget_jvp_result`."""
-    function, rule = params["subfuns"]
-    call = primitives.custom_jvp_call_p
-    staged = trace(
-        lambda *args: call.bind(*args, **params), avals, function.debug_info.with_unknown_names()
-    )
-    for eqn in staged.eqns:
-        if thunk := eqn.params.get("jvp_jaxpr_fun"):
-            thunk.f.written = rule.f
-    return staged
-
-
-def forget_jvp_result(params: dict[str, Any]) -> None:
-    """`custom_jvp` expects either its function or its rule to have run, and staging ran both."""
-    for store in params["subfuns"][1].stores:
-        if store is not None:
+def forget_results(params: dict[str, Any]) -> None:
+    """Lets a bind's `subfuns` run again. Each notes the structure of its result, only once."""
+    for function in params.get("subfuns", ()):
+        for store in filter(None, function.stores):
             store.reset()
 
 

@@ -22,9 +22,8 @@ def name_stack() -> Any:
     return source_info_util.current_name_stack()
 
 
-def source_info(traceback: bool = False) -> Any:
-    """Returns the current name stack, with a traceback if asked, since that takes time."""
-    return source_info_util.current() if traceback else SourceInfo(None, name_stack())
+def user_line(eqn: Any) -> str:
+    return source_info_util.summarize(eqn.source_info)
 
 
 def located(traceback: Any, names: Any) -> contextlib.AbstractContextManager[None]:

@@ -10,6 +10,10 @@ from jax._src.interpreters import partial_eval as pe
 from jax.extend.core import Primitive, set_current_trace
 
 LOWERING_EVENT = "/jax/core/compile/jaxpr_to_mlir_module_duration"
+_ENTERED = (
+    *("jit", "scan", "while_cond", "while_body", "fori_loop", "cond", "switch"),
+    "checkpoint / remat",
+)
 
 
 class Interceptor(core.Trace):
@@ -73,6 +77,20 @@ def is_staging(trace: Any, until: type | tuple[()] = ()) -> bool:
     return isinstance(nearest, pe.DynamicJaxprTrace)
 
 
+def reached_unchanged(kind: type) -> Any:
+    """Returns the trace of this kind to which every op bound here is sure to come, if there is one.
+
+    On the way it may be mapped, or become part of a jit, a loop, a branch or a checkpoint.
+    """
+    for trace in _stack(current_trace()):
+        if isinstance(trace, kind):
+            return trace
+        staged = type(trace) is pe.DynamicJaxprTrace and _purpose(trace) in _ENTERED
+        if not staged and not isinstance(trace, batching.BatchTrace):
+            break
+    return None
+
+
 def takes_custom_rules(trace: Any) -> bool:
     """Returns whether a `custom_jvp` can be bound here. `jet` and `sparsify` fail on most."""
 
@@ -97,13 +115,6 @@ def _purpose(trace: Any) -> str:
 
 def is_tracer(array: Any) -> bool:
     return isinstance(array, core.Tracer)
-
-
-def without_tangents(array: Any) -> Any:
-    """Returns what `lax.stop_gradient` binds its op on, since it first unwraps these tracers."""
-    while isinstance(array, ad.JVPTracer):
-        array = array.primal
-    return array
 
 
 def mapped_size(array: Any) -> int:

@@ -11,6 +11,9 @@ F32: np.dtype = np.dtype(jnp.float32)
 BF16: np.dtype = np.dtype(jnp.bfloat16)
 FP16: np.dtype = np.dtype(jnp.float16)
 
+NARROW = frozenset((BF16, FP16))
+CASTABLE = NARROW | {F32}
+
 NAMES = {F32: "f32", BF16: "bf16", FP16: "fp16"}
 ALIASES = {
     **dict.fromkeys(("f32", "fp32", "float32", "full", "single"), F32),

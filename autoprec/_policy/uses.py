@@ -1,5 +1,6 @@
 """The safety list by use: matmuls that are unsafe for what they read, or for what reads them."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 # Narrow operands and a narrow result are separate choices. The accumulator is float32 anyway, so
@@ -30,6 +31,9 @@ USES = (
     SHARP := Use(
         "sharp", "feeds a softmax, log-sum-exp, arg-max, ranking, sine or cosine", RESULT,
         "these read absolute differences, and bf16 rounds a value of 32 by up to 0.125"),
+    LAST := Use(
+        "last", "feeds no other matmul", RESULT,
+        "rounding would save nothing, and logits that leave the block must be the loss's"),
     THIN := Use(
         "thin", "contracts at most four elements over many rows, or filters channels one by one",
         THROUGHOUT,
@@ -57,3 +61,8 @@ USES = (
         "the loop cannot converge below the rounding noise"),
 )
 # fmt: on
+
+
+def strongest(found: Iterable[Use | None]) -> Use | None:
+    """Returns the rule that asks for the most, and of equal ones the first."""
+    return min(filter(None, found), key=lambda use: STRENGTHS.index(use.gets), default=None)

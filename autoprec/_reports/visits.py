@@ -39,7 +39,7 @@ def visit_all(jaxpr: Jaxpr, place: Place = TOP, count: int = 1) -> Iterator[Visi
 
 def programs(eqn: JaxprEqn) -> list[Jaxpr]:
     """Returns the programs that `eqn` runs. A kernel or a scatter's combiner is not one."""
-    if safety.lookup(eqn.primitive.name).kind != safety.CALL:
+    if safety.kind_of(eqn) != safety.CALL:
         return _jax.shown(eqn)
     found = _jax.bodies(eqn)
     # One alternative per platform, of which one runs. The first is the most specialised.
@@ -58,7 +58,7 @@ def is_short_float(value: Any) -> bool:
 
 def is_matmul(eqn: JaxprEqn) -> bool:
     """Returns whether `eqn` is a floating-point dot or convolution."""
-    plain = safety.lookup(eqn.primitive.name).kind == safety.MATMUL
+    plain = safety.kind_of(eqn) == safety.MATMUL
     return (plain or eqn.primitive is matmul_p) and is_inexact(eqn.outvars[0].aval)
 
 
@@ -68,7 +68,7 @@ def unwrapped(eqn: JaxprEqn) -> JaxprEqn:
         return eqn
     # It may multiply integers. Any before the last prepare its operands.
     inside = _jax.walk(eqn.params["jaxpr"], programs)
-    return [op for op in inside if safety.lookup(op.primitive.name).kind == safety.MATMUL][-1]
+    return [op for op in inside if safety.kind_of(op) == safety.MATMUL][-1]
 
 
 def holds_matmul(eqn: JaxprEqn) -> bool:
@@ -78,7 +78,7 @@ def holds_matmul(eqn: JaxprEqn) -> bool:
 
 def is_arithmetic(eqn: JaxprEqn) -> bool:
     """Returns whether `eqn` computes with floats, rather than casting or moving them."""
-    kind = safety.lookup(eqn.primitive.name).kind
+    kind = safety.kind_of(eqn)
     has_floats = any(is_inexact(var.aval) for var in eqn.invars)
     return kind not in _NOT_ARITHMETIC and has_floats and not programs(eqn)
 

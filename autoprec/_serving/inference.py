@@ -10,6 +10,7 @@ import numpy as np
 
 from autoprec._blocks.context import autocast
 from autoprec._cast.misses import warn
+from autoprec._cast.region import CURRENT
 from autoprec._formats.int8 import to_int8
 from autoprec._formats.operands import largest
 from autoprec._formats.scaling import to_fp8
@@ -122,7 +123,8 @@ def _trace(
         _check_unchanged(call, arguments, others, out)
         return out
 
-    return jax.make_jaxpr(flat)(list(params), others), others, results[0]
+    with CURRENT(None):  # Inside a block, its own would leave the casts to that.
+        return jax.make_jaxpr(flat)(list(params), others), others, results[0]
 
 
 def _check_unchanged(tree: Any, outline: trees.Outline, given: list[Any], out: list[Any]) -> None:

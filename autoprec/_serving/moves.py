@@ -5,16 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from autoprec._rewrites.tape import GATHERS
-
-# These rearrange their first operand, so rounding may come before them as well as after.
-MOVES = {
-    *("transpose", "reshape", "squeeze", "broadcast_in_dim", "rev", "split", "unstack"),
-    *("slice", "dynamic_slice", "gather"),
-    *("copy", "stop_gradient", "sharding_constraint", "reshard", "pvary", "name"),
-    *GATHERS,
-}
-JOINS = ("concatenate", "stack")
+from autoprec._policy import safety
 
 
 def sources(eqn: Any) -> list[Sequence[int]]:
@@ -38,7 +29,7 @@ def sources(eqn: Any) -> list[Sequence[int]]:
         old = [axis for axis in old if axis not in params.get("dimensions", [params.get("axis")])]
     elif name == "stack":
         new.remove(params["axis"])
-    elif name in GATHERS and not params["tiled"]:
+    elif safety.has(eqn, safety.GATHERS) and not params["tiled"]:
         new.remove(params["all_gather_dimension"])
     elif name == "broadcast_in_dim":
         new = params["broadcast_dimensions"]

@@ -10,19 +10,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 
 from autoprec import _jax
 from autoprec._blocks.context import autocast
+from autoprec._cast.region import CURRENT
 from autoprec._formats.bilinear import Bilinear
 from autoprec._formats.matmul import Matmul
 from autoprec._formats.primitive import matmul_p
 from autoprec._policy import safety
 from autoprec._policy.dtypes import BF16, F32, FP16
 from autoprec._policy.policy import Policy
-from autoprec._serving.moves import JOINS, MOVES, sources
+from autoprec._serving.moves import sources
 
-_CALLS = (_jax.JIT, _jax.CHECKPOINT, *_jax.CUSTOM_RULES, "closed_call", "shard_map")
 _NARROW = (BF16, FP16)
 _NO_AXES: frozenset[int] = frozenset()
 
@@ -62,7 +61,18 @@ class _View(NamedTuple):
         return self._replace(axes=tuple(axes))
 
 
-_Views = tuple[_View, ...]  # A concatenation holds several, and most values none.
+class _Held(NamedTuple):
+    """What one value is.
+
+    Attributes:
+        views: The parameters in it. A concatenation holds several, and most values none.
+        varies: Whether it rests on the data, or on a matmul, as the next token does.
+    """
+
+    views: tuple[_View, ...] = ()
+    varies: bool = False
+
+
 _Read = tuple[_View, Form | None]  # There is a form if the reader is a matmul.
 
 
@@ -86,20 +96,20 @@ def holds_at_any_batch_size(form: Form, policy: Policy) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _is_narrow(policy: Policy, m: int, k: int, n: int) -> bool:
     operands = (jax.ShapeDtypeStruct(shape, F32) for shape in ((k, n), (m, k)))
-    with jax.default_matmul_precision(None):
+    with jax.default_matmul_precision(None), CURRENT(None):
         program = jax.make_jaxpr(autocast(policy)(lambda w, x: jnp.matmul(x, w)))(*operands)
     return forms(program, 1) != [None]
 
 
 def _reads(program: Any, count: int) -> list[list[_Read]]:
     reader = _Reader()
-    views = [
-        (_View(index, tuple(frozenset([axis]) for axis in range(aval.ndim))),)
+    inputs = [
+        _Held((_View(index, tuple(frozenset([axis]) for axis in range(aval.ndim))),))
         if index < count and aval.dtype in (F32, *_NARROW)
-        else ()
+        else _Held(varies=index >= count)
         for index, aval in enumerate(program.in_avals)
     ]
-    reader.run(_jax.without_dead_code(program), views)
+    reader.note(reader.results(_jax.without_dead_code(program), inputs))
     return [reader.reads[index] for index in range(count)]
 
 
@@ -119,66 +129,64 @@ def _suffices(dtype: np.dtype, reads: Sequence[_Read], is_tied: bool) -> bool:
     )
 
 
-class _Reader:
-    """Evaluates a jaxpr on views, and notes each op that reads one."""
+def _takes_rows(eqn: Any) -> bool:
+    """Returns whether an op takes whole rows or columns of a matrix, at indices that it is given."""
+    shape, sizes = eqn.invars[0].aval.shape, eqn.params.get("slice_sizes", ())
+    return len(shape) == 2 and any(size == whole for size, whole in zip(sizes, shape, strict=False))
+
+
+class _Reader(_jax.Walker[_Held]):
+    """Notes each op that reads a parameter. One that a loop carries or a branch returns is read."""
 
     def __init__(self) -> None:
         self.reads: dict[int, list[_Read]] = collections.defaultdict(list)
 
-    def run(self, jaxpr: Any, operands: Sequence[_Views]) -> None:
-        """Notes the reads of a jaxpr whose results are not followed any further."""
-        self._note(self._evaluate(jaxpr, operands))
-
-    def _evaluate(self, jaxpr: Any, operands: Sequence[_Views]) -> list[_Views]:
-        return _jax.evaluate(jaxpr, operands, self._apply, constant=lambda value, aval: ())
-
-    def _note(self, operands: Sequence[_Views]) -> None:
-        for view in itertools.chain(*operands):
+    def note(self, operands: Sequence[_Held]) -> _Held:
+        """Notes reads of these values as they are, and returns what is made of them."""
+        for view in itertools.chain(*(x.views for x in operands)):
             self.reads[view.parameter].append((view, None))
+        return _Held(varies=any(x.varies for x in operands))
 
-    def _apply(self, eqn: Any, operands: list[_Views]) -> Sequence[_Views]:
-        name, params = eqn.primitive.name, eqn.params
-        if not any(operands):
-            pass
-        elif name in MOVES or name in JOINS:
-            indices = eqn.invars[1:] if name in MOVES and eqn.invars[0].aval.ndim == 2 else ()
-            chosen = not all(isinstance(index, Literal) for index in indices)
-            views = (view.moved(sources(eqn)) for view in itertools.chain(*operands))
-            views = (view._replace(looked_up=view.looked_up or chosen) for view in views)
-            return [tuple(views)] * len(eqn.outvars)
-        elif name == "convert_element_type" and params["new_dtype"] in (F32, *_NARROW):
-            dtype = params["new_dtype"]
-            if dtype in (F32, eqn.invars[0].aval.dtype):
-                return operands
-            return [tuple(view._replace(rounded=view.rounded or dtype) for view in operands[0])]
-        elif eqn.primitive is matmul_p or safety.lookup(name).kind == safety.MATMUL:
-            self._matmul(eqn, operands)
-        elif name in _CALLS:
-            return self._evaluate(_jax.bodies(eqn)[0], operands)
-        elif name == "autoprec_deferred":  # A chunked loss head.
+    def constant(self, atom: Any, path: _jax.Path) -> _Held:
+        return _Held()
+
+    def join(self, one: _Held, other: _Held) -> _Held:
+        return self.note([one, other])
+
+    def row(self, stack: _Held) -> _Held:
+        return stack._replace(
+            views=tuple(view._replace(axes=view.axes[1:]) for view in stack.views)
+        )
+
+    def apply(self, eqn: Any, operands: list[_Held], path: _jax.Path) -> Sequence[_Held]:
+        params, kind = eqn.params, safety.kind_of(eqn)
+        views = [view for x in operands for view in x.views]
+        made = _Held(varies=any(x.varies for x in operands))
+        if eqn.primitive is matmul_p or kind == safety.MATMUL:
+            self._matmul(eqn, [x.views for x in operands])
+            return [_Held(varies=True)]
+        if kind == safety.CALL and eqn.primitive.name != _jax.HIJAX:
+            if through := self.call(eqn, operands, path):
+                return through[0]
+        elif not views:
+            return [made] * len(eqn.outvars)
+        elif eqn.primitive.name == "autoprec_deferred":  # A chunked loss head.
             body = _jax.trace(params["fn"], [var.aval for var in eqn.invars])
-            return self._evaluate(_jax.without_dead_code(body), operands)
-        elif name == "scan":
-            consts, carries = _jax.scan_arity(params)
-            rows = [tuple(v._replace(axes=v.axes[1:]) for v in views) for views in operands]
-            self._note(operands[consts : consts + carries])
-            self.run(
-                params["jaxpr"], [*operands[:consts], *[()] * carries, *rows[consts + carries :]]
-            )
-        elif name == "while":
-            first = params["cond_nconsts"]
-            last = first + params["body_nconsts"]
-            self._note(carry := operands[last:])
-            self.run(params["cond_jaxpr"], [*operands[:first], *[()] * len(carry)])
-            self.run(params["body_jaxpr"], [*operands[first:last], *[()] * len(carry)])
-        elif name == "cond":
-            for branch in params["branches"]:
-                self.run(branch, operands[1:])
-        else:
-            self._note(operands)
-        return [()] * len(eqn.outvars)
+            return self.results(_jax.without_dead_code(body), operands)
+        elif safety.has(eqn, safety.TAKES | safety.JOINS):
+            chosen = _takes_rows(eqn) and any(x.varies for x in operands[1:])
+            moved = (view.moved(sources(eqn)) for view in views)
+            views = [view._replace(looked_up=view.looked_up or chosen) for view in moved]
+            return [made._replace(views=tuple(views))] * len(eqn.outvars)
+        elif kind == safety.CAST and (dtype := params["new_dtype"]) in (F32, *_NARROW):
+            if dtype not in (F32, eqn.invars[0].aval.dtype):
+                views = [view._replace(rounded=view.rounded or dtype) for view in views]
+            return [made._replace(views=tuple(views))]
+        return [self.note(operands)] * len(eqn.outvars)
 
-    def _matmul(self, eqn: Any, operands: Sequence[_Views]) -> None:
+    def _matmul(self, eqn: Any, operands: Sequence[Sequence[_View]]) -> None:
+        if not any(operands):
+            return
         lhs, rhs = (var.aval for var in eqn.invars[:2])
         if eqn.primitive is matmul_p:
             op = eqn.params["rule"].op

@@ -18,9 +18,9 @@ from autoprec import _jax
 from autoprec._formats.bilinear import Bilinear, sharded_like
 from autoprec._formats.dots import arrange
 from autoprec._formats.matmul import Matmul
+from autoprec._policy import safety
 from autoprec._policy.dtypes import F32
-from autoprec._rewrites.tape import GATHERS
-from autoprec._serving.moves import MOVES, sources
+from autoprec._serving.moves import sources
 
 
 @functools.partial(
@@ -64,7 +64,7 @@ def _apply(eqn: Any, operands: list[Any]) -> Sequence[Any]:
     if name == "convert_element_type" and params["new_dtype"] in (F32, x.rounded):
         if params["sharding"] is None and not params["weak_type"]:
             return [dataclasses.replace(x, dtype=params["new_dtype"])]
-    elif name in MOVES:
+    elif safety.has(eqn, safety.TAKES):
         return _move(eqn, x, rest)
     elif name == "dot_general":
         return _dot(eqn, operands)
@@ -77,7 +77,7 @@ def _move(eqn: Any, x: Stored, indices: Sequence[Any]) -> list[Stored]:
     if eqn.primitive.name in ("transpose", "pvary"):
         return [jax.tree.map(lambda array: _jax.bind(eqn, [array])[0], x)]
     # Explicit shardings forbid the slices below, and another device may have other scales.
-    if eqn.outvars[0].aval.sharding.mesh.explicit_axes or eqn.primitive.name in GATHERS:
+    if eqn.outvars[0].aval.sharding.mesh.explicit_axes or safety.has(eqn, safety.GATHERS):
         x = x.unscaled()
     if x.scales is None or eqn.primitive.name == "sharding_constraint":
         return [dataclasses.replace(x, values=y) for y in _jax.bind(eqn, [x.values, *indices])]

@@ -36,6 +36,7 @@ class _Watcher(_jax.Interceptor):
         self.roundings: list[tuple[Any, Any]] = []
 
     def before_rounding(self, x: Any) -> Any:
+        x = _jax.resolved(x)
         return next((wide for rounded, wide in self.roundings if rounded is x), x)
 
     def intercept(self, primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:

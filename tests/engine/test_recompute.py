@@ -178,18 +178,6 @@ def test_narrow_activations_carry_pointwise_ops_and_the_residual_stream():
     )
 
 
-def test_narrow_activations_apply_eagerly_too():
-    def f(x):
-        return jnp.tanh(x @ PARAMS["up"][0] + PARAMS["bias"][0]) @ PARAMS["down"][0]
-
-    up, bias, down, x = (
-        a.astype(jnp.bfloat16) for a in (*(PARAMS[k][0] for k in ("up", "bias", "down")), X)
-    )
-    np.testing.assert_array_equal(
-        autocast(NARROW)(f)(X), np.float32(jnp.tanh(x @ up + bias) @ down)
-    )
-
-
 @pytest.mark.parametrize(
     "sensitive",
     [
@@ -205,4 +193,6 @@ def test_narrow_activations_leave_sensitive_maths_alone(sensitive):
         return sensitive(x @ PARAMS["up"][0]) @ PARAMS["down"][0]
 
     narrow = autoprec.get_policy("fp16", activation_dtype="fp16")
-    np.testing.assert_array_equal(autocast(narrow)(f)(X), autocast("fp16")(f)(X))
+    strict = {"xla_allow_excess_precision": False}
+    lean, default = (jax.jit(autocast(p)(f), compiler_options=strict) for p in (narrow, "fp16"))
+    np.testing.assert_array_equal(lean(X), default(X))

@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 import autoprec
-from autoprec._rewrites.loss_head import cuts, heads
+from autoprec._passes.loss_head import cuts, finding
 from tests.reports.models import line_of
 
 
@@ -73,8 +73,9 @@ def test_explain_names_the_rule_by_use_of_each_matmul():
 
 def test_a_rule_that_cannot_act_is_a_hazard():
     def model(x, w):
-        h = x @ w
-        return h @ w, h.astype(int)  # The second matmul has read the narrow copy by now.
+        with autoprec.autocast("bf16"):
+            h = x @ w
+        return h @ w, h.astype(int)
 
     report = autoprec.explain(model, "bf16", argnums=None)(array(64, 64), array(64, 64))
     (hazard,) = report.hazards
@@ -190,8 +191,8 @@ def test_logits_that_outlive_the_loss_are_declined_or_computed_twice():
 
 
 def test_audit_follows_an_overflow_into_a_chunked_head(monkeypatch):
-    monkeypatch.setattr(heads, "MIN_CLASSES", 64)
-    monkeypatch.setattr(heads, "MIN_LOGITS", 4096)
+    monkeypatch.setattr(finding, "MIN_CLASSES", 64)
+    monkeypatch.setattr(finding, "MIN_LOGITS", 4096)
     monkeypatch.setattr(cuts, "MIN_ROWS", 4)
     rng = np.random.default_rng(0)
     x, *params = (rng.standard_normal(shape, np.float32) for shape in [(32, 8), (8, 8), (8, 128)])

@@ -123,7 +123,7 @@ def _widened(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
     name = eqn.primitive.name
     if name == "reduce_precision":
         return args
-    keeps = safety.lookup(name).rule == safety.KEEP and name not in safety.ANY_DTYPE
+    keeps = safety.lookup(name).rule == safety.KEEP and not safety.has(eqn, safety.ANY_DTYPE)
     # A scatter's combiner, for one, is traced for the declared dtype.
     if keeps or _jax.bodies(eqn):
         return _as_declared(eqn, args)
@@ -142,7 +142,7 @@ def _as_declared(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
 
 def _computes(eqn: JaxprEqn) -> bool:
     """The backward pass also transposes saved activations, which no loss scale multiplies."""
-    return safety.lookup(eqn.primitive.name).kind not in (safety.MOVE, safety.REPEAT)
+    return safety.kind_of(eqn) not in (safety.MOVE, safety.REPEAT)
 
 
 def _is_16_bit(value: Any) -> bool:

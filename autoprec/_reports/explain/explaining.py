@@ -14,7 +14,7 @@ from autoprec._reports.explain import costs
 from autoprec._reports.explain.explanation import Explanation, Hazard, OpReport, Remark
 from autoprec._reports.explain.hazards import find_hazards
 from autoprec._reports.explain.hidden import find_hidden
-from autoprec._reports.explain.rewrites import find_duplicates, find_notes
+from autoprec._reports.explain.rewrites import TWICE, find_notes
 from autoprec._reports.render import dtype_name
 from autoprec._reports.visits import (
     Visit,
@@ -60,7 +60,8 @@ def explain(
         def noted(kind: str) -> tuple[Remark, ...]:
             return _remarks((v, note.name, note.reason) for v, note in find_notes(both, kind))
 
-        duplicates = _remarks(find_duplicates(visits))
+        twice = find_notes([v for v in visits if not v.place.backward], "duplicate")
+        duplicates = _remarks((v, note.name, TWICE) for v, note in twice)
         fused = {(r.name, r.module, r.source) for r in duplicates}  # So not declined after all.
         return Explanation(
             ops=tuple(_op(visit) for visit in visits if _is_listed(visit)),

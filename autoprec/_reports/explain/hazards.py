@@ -61,8 +61,8 @@ def _judge(visit: Visit, entry: safety.Entry, flow: _Flow) -> tuple[str, Any, st
     eqn, name = visit.eqn, visit.eqn.primitive.name
     out: Any = eqn.outvars[0]
     if is_short_float(out.aval):
-        if name in safety.SUMS | safety.RUNNING_TOTALS:
-            return SUM if name in safety.SUMS else RUNNING_TOTAL, out.aval.dtype, entry.why
+        if entry.traits & (safety.SUMS | safety.RUNNING_TOTAL):
+            return SUM if entry.traits & safety.SUMS else RUNNING_TOTAL, out.aval.dtype, entry.why
         if name == "exp" and flow.is_summed(out):
             return SOFTMAX, out.aval.dtype, "its exponentials keep only two or three digits"
         # A derivative's own ops follow its primal, which is judged by itself.
@@ -83,14 +83,10 @@ def _judge(visit: Visit, entry: safety.Entry, flow: _Flow) -> tuple[str, Any, st
 
 def _running_totals(loop: JaxprEqn) -> Iterator[tuple[int, Any]]:
     """Yields the id and dtype of each 16-bit `carry + x`, unless x depends on the carry."""
-    if loop.primitive.name == "scan":
-        (body,) = _jax.bodies(loop)
-        start, size = _jax.scan_arity(loop.params)
-    else:
-        body = loop.params["body_jaxpr"].jaxpr
-        start, size = loop.params["body_nconsts"], len(body.outvars)
+    entered = _jax.entered(loop)[0]
+    body = _jax.split_closed(entered.jaxpr)[0]
     flow = _Flow(body)
-    for before, after in zip(body.invars[start : start + size], body.outvars[:size], strict=True):
+    for before, after in zip((body.invars[i] for i in entered.carries), body.outvars, strict=False):
         total = flow.origin(after)
         add = flow.maker.get(total) if isinstance(total, Var) else None
         if is_short_float(before.aval) and add and add.primitive.name in ("add", "add_any"):
@@ -104,7 +100,7 @@ def _running_totals(loop: JaxprEqn) -> Iterator[tuple[int, Any]]:
 
 
 def _is_cast(eqn: JaxprEqn) -> bool:
-    return safety.lookup(eqn.primitive.name).kind == safety.CAST
+    return safety.kind_of(eqn) == safety.CAST
 
 
 def _only_moves(eqn: JaxprEqn) -> bool:

@@ -9,8 +9,8 @@ from jax.extend.core import JaxprEqn
 from autoprec import _jax
 from autoprec._cast.marks import last_mark
 from autoprec._cast.misses import ORDINARY_PRECISIONS
-from autoprec._cast.values import dtype_of
 from autoprec._formats.primitive import matmul_p
+from autoprec._jax import dtype_of
 from autoprec._policy import safety
 from autoprec._policy.dtypes import F32
 from autoprec._reports.visits import Visit, is_inexact, is_matmul, programs

@@ -1,0 +1,1 @@
+"""Pure analyses of a jaxpr, one to a file. What an analysis cannot follow is never rewritten."""

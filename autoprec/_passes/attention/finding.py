@@ -1,0 +1,161 @@
+"""Finds a dot, a softmax and a dot, and the ops that make their masks and biases."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jax.extend.core import Var
+
+from autoprec import _jax
+from autoprec._facts import summaries
+from autoprec._jax import Atom, Eqn, dtype_of, size_of
+from autoprec._passes.fragments import may_hold
+from autoprec._passes.program import Program, site_of
+from autoprec._policy import safety
+from autoprec._policy.dtypes import CASTABLE
+
+
+class Attention(NamedTuple):
+    """What may be an attention.
+
+    Attributes:
+        eqns: Its ops, in order. The last is its second dot, or a late division by the sum.
+        scores: Its first dot, if that can be reached.
+        sides: The values that its masks and biases are made of.
+        obstacle: Why it must stay as it is written, or nothing.
+    """
+
+    eqns: list[Eqn]
+    scores: Eqn | None
+    sides: set[Var]
+    obstacle: str
+
+
+def candidates(program: Program) -> Iterator[tuple[Eqn, Eqn, Atom, Atom]]:
+    """Yields each op that may end an attention, with its second dot, its weights and its values."""
+    exponential: set[Var] = set()
+    mixes: dict[Var, tuple[Eqn, Atom, Atom]] = {}  # By such a dot's result, however moved.
+    for eqn in program.eqns:
+        operands = _jax.variables(eqn.invars)
+        if summaries.is_product(eqn):
+            pairs = (eqn.invars, eqn.invars[::-1]) if eqn.primitive.name == "dot_general" else ()
+            for weights, values in pairs if not site_of(eqn).handled else ():
+                if isinstance(weights, Var) and weights in exponential:
+                    mixes[eqn.outvars[0]] = eqn, weights, values
+                    yield eqn, *mixes[eqn.outvars[0]]
+                    break
+            continue
+        traits = summaries.traits_of(eqn)
+        if traits & safety.EXP or not exponential.isdisjoint(operands):
+            exponential.update(eqn.outvars)
+        mix = next((mixes[x] for x in operands if x in mixes), None) if mixes else None
+        if mix and _moves(eqn):
+            mixes[eqn.outvars[0]] = mix
+        elif mix and eqn.primitive.name in ("div", "mul") and not site_of(eqn).handled:
+            yield eqn, *mix
+
+
+def find(program: Program, last: Eqn, mix: Eqn, weights: Var, values: Atom) -> Attention | None:
+    """Returns the attention that ends in `last`, if there is one."""
+    before = _behind(program, weights)
+    dots = [x for x in before if x.primitive.name == "dot_general" and summaries.is_product(x)]
+    if not dots or site_of(last).differentiated:
+        reason = "its scores come from a call, or through an op, that autocast cannot look into"
+        if site_of(last).differentiated:
+            reason = "the autocast block is around jax.grad or jax.jvp, not inside it"
+        elif not program.past(weights).activation:
+            return None
+        summed, batch = (len(dims[0]) for dims in mix.params["dimension_numbers"])
+        # A router has one row of weights for each set of values.
+        if last is not mix or not 0 < batch < min(x.aval.ndim for x in mix.invars) - summed:
+            return None
+        return Attention([*before, mix], None, set(), reason)
+    # Any other dot, such as that of relative positions, is a bias.
+    first = max(
+        dots, key=lambda x: (all(program.past(v).activation for v in x.invars), program.order[x])
+    )
+    later, derived, outside = [first], set(first.outvars), set[Var]()
+    for eqn in program.eqns[program.order[first] + 1 : program.order[last] + 1]:
+        operands = _jax.variables(eqn.invars)
+        if not derived.isdisjoint(operands) and (eqn is mix or may_hold(eqn)):
+            later.append(eqn)
+            derived.update(eqn.outvars)
+        elif not derived.isdisjoint(operands) or not outside.isdisjoint(operands):
+            outside.update(eqn.outvars)
+    if later[-1] is not last or not all(
+        x in derived for x in _jax.variables(last.invars) if last is not mix
+    ):
+        return None
+    later = _jax.needed(later, last.outvars)
+
+    eqns, sides = set(later), set[Var]()
+    for atom in (*first.invars, values):
+        eqns.update(_repeats(program, atom))
+    pending = [x for eqn in later[1:] if eqn is not mix for x in _jax.variables(eqn.invars)]
+    while pending:
+        if (var := pending.pop()) not in sides and var not in derived:
+            sides.add(var)
+            if (maker := program.maker(var)) and _is_light(program, maker, size_of(weights.aval)):
+                eqns.add(maker)
+                pending += _jax.variables(maker.invars)
+    # What was made of the whole scores, such as a threshold, would not fit a block's.
+    obstacle = "" if outside.isdisjoint(sides) else "another op reads its scores or weights whole"
+    return Attention(sorted(eqns, key=program.order.__getitem__), first, sides, obstacle)
+
+
+def normalises(eqns: Sequence[Eqn]) -> bool:
+    """Returns whether something sums exponentials, as a softmax does and an activation does not."""
+    exponentials: set[Var] = set()
+    for eqn in eqns:
+        name, reads = eqn.primitive.name, not exponentials.isdisjoint(_jax.variables(eqn.invars))
+        inner = (normalises(_jax.inlined(body).eqns) for body in _jax.bodies(eqn))
+        if (reads and name == "reduce_sum") or any(inner):
+            return True
+        if name == "exp" or (reads and (_moves(eqn) or name in ("select_n", "mul"))):
+            exponentials.update(eqn.outvars)
+    return False
+
+
+def _behind(program: Program, weights: Var) -> list[Eqn]:
+    """Returns the ops on the way to the weights whose results are about as large, up to a matmul."""
+    found, pending, least = set[Eqn](), [weights], size_of(weights.aval) // 64
+    while pending:
+        var = pending.pop()
+        eqn = program.maker(var)
+        if (
+            eqn
+            and eqn not in found
+            and dtype_of(var.aval) in CASTABLE
+            and size_of(var.aval) >= least
+        ):
+            found.add(eqn)
+            pending += _jax.variables(eqn.invars) if may_hold(eqn) else []
+    return sorted(found, key=program.order.__getitem__)
+
+
+def _moves(eqn: Eqn) -> bool:
+    """Returns whether an op merely rearranges, labels or casts one array."""
+    moves = safety.has(eqn, safety.RESHAPES | safety.LABEL) or safety.kind_of(eqn) == safety.CAST
+    return moves and len(eqn.invars) == 1
+
+
+def _repeats(program: Program, atom: Atom) -> Sequence[Eqn]:
+    """Returns the moves between a value and an array that it repeats, as for a group of heads."""
+    moves = []
+    while (eqn := program.maker(atom)) and _moves(eqn) and may_hold(eqn):
+        if dtype_of(eqn.invars[0].aval) not in CASTABLE:
+            break
+        moves.append(eqn)
+        atom = eqn.invars[0]
+    return [eqn for eqn in moves if size_of(eqn.outvars[0].aval) > size_of(atom.aval)]
+
+
+def _is_light(program: Program, eqn: Eqn, scores: int) -> bool:
+    """Returns whether an op of a mask or a bias is better done a block at a time."""
+    return may_hold(eqn) and (
+        _moves(eqn)
+        or not any(
+            dtype_of(x.aval) in CASTABLE
+            and (program.past(x).activation or (not program.maker(x) and size_of(x.aval) >= scores))
+            for x in _jax.variables(eqn.invars)
+        )
+    )

@@ -1,0 +1,262 @@
+"""The pass: decides how each attention runs, and says why."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from autoprec import _jax
+from autoprec._cast import marks
+from autoprec._cast.region import Site
+from autoprec._cast.values import cast, pinned
+from autoprec._facts import axes
+from autoprec._passes import fragments
+from autoprec._passes.attention import backends, finding, routes, softmax
+from autoprec._passes.attention.kernel import Kernel
+from autoprec._passes.attention.primitive import Route, attend
+from autoprec._passes.attention.roles import Roles
+from autoprec._passes.program import Program, named_jit, site_of
+from autoprec._policy import safety
+from autoprec._policy.dtypes import CASTABLE, F32, FP16, NAMES, NARROW
+from autoprec._policy.policy import Policy
+
+# Under "auto", attention with fewer queries, keys or scores than these stays written out.
+SHORTEST, FEWEST_SCORES = 128, 2**18
+# So does one that cuDNN cannot take, with fewer keys than this. Blocks would move more bytes.
+LONG = 1024
+
+
+class _Fused(NamedTuple):
+    """Plain JAX from an attention's inputs to its result, in `dtype`, and what `explain` says."""
+
+    run: Callable[..., Sequence[Any]]
+    dtype: np.dtype
+    reason: str
+
+
+class _Known:
+    """An array that the program closes over, such as a NumPy mask. It is compared by value."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = np.array(array)
+
+    def __hash__(self) -> int:
+        return hash(self.array.shape)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Known) and np.array_equal(self.array, other.array)
+
+
+def fuse(program: Program) -> Program:
+    """Returns the program with its attention fused.
+
+    If something else reads the weights too, the ops that it needs stay, and a report says so.
+    """
+    changed: dict[_jax.Eqn, _jax.Eqn] = {}
+    for last, mix, weights, values in finding.candidates(program):
+        site = site_of(last)
+        found = (
+            _wanted(site)
+            and mix not in changed
+            and finding.find(program, last, mix, weights, values)
+        )
+        if not found or not finding.normalises(found.eqns):
+            continue
+        if found.scores is None:
+            plan: _Fused | str | None = _written(site.policy, found.obstacle)
+        else:
+            cut = fragments.cut(program, found.eqns, last.outvars)
+            arrays = (program.constants.get(x) if x in found.sides else None for x in cut.sources)
+            arrays = map(_jax.known_array, arrays)
+            known = tuple((i, _Known(x)) for i, x in enumerate(arrays) if x is not None)
+            plan = _plan(cut.fragment, known, found.obstacle, site.policy)
+        if isinstance(plan, _Fused):
+            scope = cut.scope("attention", plan.reason)
+            changed[last] = cut.replaced(last.outvars, scope, plan.run, plan.dtype)
+            changed[found.scores] = marks.scoped(
+                found.scores, marks.note("duplicate", "attention", "")
+            )
+        elif plan:
+            changed[last] = marks.scoped(last, marks.note("declined", "attention", plan))
+    return (
+        program.with_eqns([changed.get(eqn, eqn) for eqn in program.eqns]) if changed else program
+    )
+
+
+def _wanted(site: Site) -> bool:
+    """A derivative rule's tangents must stay linear. A `jax.grad` inside the block gets a reason."""
+    policy = site.policy
+    if site.custom_rule or not site.region.custom_rules:
+        return False
+    if (policy.compute, policy.attention) == ("f32", "cudnn") and site.region.origin:
+        return False  # A module's rule for float32 overrules the block's wish for cuDNN.
+    asked = policy.attention not in ("auto", "written")
+    return asked or (policy.recompute and policy.compute != "f32")
+
+
+def _written(policy: Policy, reason: str) -> str:
+    if policy.attention == "cudnn":
+        raise routes.refusal(reason)
+    return 'the policy says attention="written"' if policy.attention == "written" else reason
+
+
+@_jax.cache
+def _plan(
+    fragment: fragments.Fragment,
+    constants: Sequence[tuple[int, _Known]],
+    obstacle: str,
+    policy: Policy,
+) -> _Fused | str | None:
+    """Returns what becomes of an attention, or why it stays as written; None if it is none."""
+    if policy.attention == "written" or not axes.has_static_shapes(fragment.jaxpr):
+        return _written(policy, "its shapes are symbolic or empty")
+    matmuls = [fragment.matmul(eqn) for eqn in _dots(fragment.jaxpr)]
+    known = {i: constant.array for i, constant in constants}
+    closed = _jax.inlined(_jax.with_constants(fragment.jaxpr, known), _softmax_body)
+    roles = Roles(closed, _binder(dict(zip(map(id, _dots(closed)), matmuls, strict=True))))
+    if not roles.keys or not roles.rows:
+        if 1 in matmuls[0][0].dot_sizes()[::2]:
+            return "it has a single query, as in decoding"
+        if not matmuls[1][0].is_batched or 1 in matmuls[1][0].dot_sizes():
+            return None  # A router, or the like.
+        return _written(policy, "another matmul lies between its scores and its values")
+    if reason := obstacle or _obstacle(roles, [format for _, format, _ in matmuls]):
+        return _written(policy, reason)
+    chosen = _route(roles, matmuls, policy.attention)
+    if isinstance(chosen, str):
+        return chosen
+    route, dtype, reason = chosen
+    narrowed = _narrowed(roles, matmuls)
+
+    def run(*arrays: Any) -> list[Any]:
+        xs = enumerate(x for i, x in enumerate(arrays) if i not in known)
+        [out] = attend(route, [cast(x, narrowed[i]) if i in narrowed else x for i, x in xs])
+        return [pinned(out)]
+
+    return _Fused(named_jit(run, "attention"), dtype, reason)
+
+
+def _route(roles: Roles, matmuls: Sequence[Any], wanted: Any) -> tuple[Route, np.dtype, str] | str:
+    """Returns the way to run an attention that can be cut into blocks, its dtype, and the reason."""
+    keys, rows = (math.prod(axis.size for axis in x) for x in (roles.keys, roles.rows))
+    scores = math.prod(axis.size for axis in roles.axes)
+    if wanted == "auto" and (min(keys, rows) < SHORTEST or scores < FEWEST_SCORES):
+        return "it is too small to gain"
+    found = softmax.read(roles)
+    first, second = (format for _, format, _ in matmuls)
+    result = roles.result.aval.dtype
+    if second:  # Only weights that sum to 1 are sure not to overflow float16.
+        wide = matmuls[1][0].wide_result or (second.operand_dtype == FP16 and found.obstacle)
+        result = F32 if wide else second.operand_dtype
+    plain = first and first == second and first.name == NAMES[first.operand_dtype]
+    dtype = first.operand_dtype if plain else np.promote_types(result, F32)
+    route, reason = routes.blockwise(roles, found, result), found.obstacle
+    kernel: Any = None if reason else Kernel(roles, found, dtype, result)
+    if callable(wanted):
+        name = getattr(wanted, "__name__", "the policy's kernel")
+        if reason:
+            return route, result, f"blockwise, since {name} cannot take it: {reason}"
+        return routes.with_own(kernel, route, wanted), result, f"{name}, as the policy asks"
+
+    if not reason and dtype not in NARROW:
+        reason = "its matmuls are not both in bf16 or both in fp16"
+    if not reason and kernel.width > backends.WIDEST:
+        reason = f"its heads have over {backends.WIDEST} features"
+    if kernel and plain:
+        whole = routes.blockwise(roles, found._replace(skips=False), result)
+        cudnn = not reason and wanted != "blockwise"
+        route = routes.with_backends(kernel, route, whole, cudnn=cudnn, insist=wanted == "cudnn")
+    if wanted == "blockwise":
+        return route, result, "blockwise, as the policy asks"
+    if not reason:
+        return (
+            route,
+            result,
+            "cuDNN" + " on a GPU that has it, and else blockwise" * (wanted == "auto"),
+        )
+    if wanted == "cudnn":
+        raise routes.refusal(reason)
+    if keys < LONG:
+        return f"it is too short to gain from blocks, and cuDNN cannot take it: {reason}"
+    return route, result, f"blockwise, since cuDNN cannot take it: {reason}"
+
+
+def _narrowed(roles: Roles, matmuls: Sequence[Any]) -> dict[int, Any]:
+    """Returns the dtype of each input that only matmuls read. The backward pass saves that."""
+    dtypes, others = {}, set()
+    formats = {roles.first: matmuls[0][1], roles.second: matmuls[1][1]}
+    for eqn in roles.open.eqns:
+        for atom in eqn.invars if roles.derived(eqn.outvars[0]) else ():
+            read = set() if roles.derived(atom) else roles.inputs_of(atom)
+            if format := formats.get(eqn):
+                dtypes.update(dict.fromkeys(read, format.operand_dtype))
+            else:
+                others.update(read)
+    floats = (i for i, var in enumerate(roles.open.invars) if var.aval.dtype in CASTABLE)
+    return {i: dtypes[i] for i in floats if i in dtypes.keys() - others}
+
+
+def _dots(closed: Any) -> list[Any]:
+    return [eqn for eqn in closed.eqns if eqn.primitive.name == "dot_general"]
+
+
+def _obstacle(roles: Roles, formats: Sequence[Any]) -> str:
+    """Returns why no route can take an attention, or nothing."""
+    if all(map(roles.derived, roles.second.invars)):
+        return "its values depend on its scores"
+    if roles.queries is None:
+        axis = max(roles.rows, key=lambda axis: axis.size)
+        eqn = (roles.flow.mixed.get(axis) or roles.flow.reduced[axis])[0]
+        return f"its {eqn.primitive.name} mixes the rows of different queries"
+    for format in filter(None, formats):
+        if format.operand_dtype != F32 and format.name != NAMES[format.operand_dtype]:
+            return f"its matmuls run in {format.name}, whose scales span the whole of the scores"
+    for var, layout in roles.flow.layouts.items():
+        spec: Any = var.aval.sharding.spec  # type: ignore[attr-defined]
+        cut = [
+            x for x, dim in zip(spec, layout, strict=False) if {roles.queries, *roles.keys} & {*dim}
+        ]
+        if any(cut) or spec.unreduced or spec.reduced:
+            return "its queries or keys are sharded along the sequence"
+    return ""
+
+
+def _softmax_body(eqn: Any) -> Any:
+    """JAX's softmax may have a rule of its own, which is just its derivative."""
+    body = eqn.params["call_jaxpr"] if eqn.primitive.name == _jax.CUSTOM_JVP else None
+    is_softmax = body is not None and _jax.is_library(body) and finding.normalises([eqn])
+    return body if is_softmax else _jax.jit_body(eqn)
+
+
+def _binder(dots: dict[int, Any]) -> axes.Bind:
+    """Returns the `Bind` that runs each dot in its format, and all else in float32."""
+
+    def bind(eqn: Any, *arrays: Any, **changed: Any) -> list[Any]:
+        matmul, format, mark = dots.get(id(eqn), (None, None, None))
+        scope = eqn.source_info.name_stack[:1].extend(mark or marks.REPLACED)
+        with _jax.located(None, _jax.name_stack() + scope):
+            return run(eqn, arrays, changed, matmul, format)
+
+    def run(eqn: Any, arrays: Any, changed: Any, matmul: Any, format: Any) -> list[Any]:
+        entry, dtypes = safety.lookup(eqn.primitive.name), [jax.typeof(x).dtype for x in arrays]
+        if format:
+            shapes = tuple(map(np.shape, arrays))
+            matmul = dataclasses.replace(
+                matmul, params=eqn.params | changed, shapes=shapes, wide_result=True
+            )
+            return [format.run(matmul, *(cast(x, format.operand_dtype) for x in arrays))]
+        if entry.kind == safety.CAST and {dtypes[0], eqn.params["new_dtype"]} <= CASTABLE:
+            return list(arrays)
+        if safety.has(eqn, softmax.MOVES):
+            return _jax.bind(eqn, arrays, **changed)
+        declared = matmul or (entry.rule == safety.KEEP and entry.kind != safety.POINTWISE)
+        operands = [
+            cast(x, var.aval.dtype if declared else F32) if dtype in CASTABLE else x
+            for x, var, dtype in zip(arrays, eqn.invars, dtypes, strict=True)
+        ]
+        return _jax.bind(eqn, operands, **changed)
+
+    return bind

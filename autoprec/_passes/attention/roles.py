@@ -1,0 +1,154 @@
+"""Which axes of the scores are queries, keys, heads and batches, however they were spelled."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Literal
+
+from autoprec import _jax
+from autoprec._facts import axes, layouts, links
+from autoprec._facts.layouts import Axis, Block, Layout, Span, axes_of
+
+_LONG = 128
+
+
+class Roles:
+    """A jaxpr that goes from one dot, the scores, to another that mixes the values.
+
+    Attributes:
+        jaxpr: The program, with its constants. Its one result is the attention's.
+        bind: Runs one of its ops.
+        first: The dot of queries and keys.
+        second: The dot of weights and values.
+        flow: Where the axes of the scores go.
+        axes: The axes of the scores.
+        keys: Those that come from the keys and are summed by the second dot.
+        rows: Those that come from the queries and share their values, such as a group of heads.
+        queries: The last long one of those that no op mixes, if there is one.
+    """
+
+    def __init__(self, closed: Any, bind: axes.Bind) -> None:
+        self.jaxpr, self.bind = closed, bind
+        self.open = _jax.split_closed(closed)[0]
+        self.makers = _jax.makers(self.open)
+        self.first, self.second = (e for e in self.open.eqns if e.primitive.name == "dot_general")
+        [scores], [self.result] = self.first.outvars, self.open.outvars
+        self.flow = axes.follow(closed, scores, self._with_repeats_split(scores))
+        self.layout = self.flow.layouts[scores]
+        self.axes = axes_of(self.layout)
+        self.weights_side = int(not self.derived(self.second.invars[0]))
+        weights = self.flow.layouts.get(self.second.invars[self.weights_side], ())
+        summed, shared = (
+            axes_of(weights[dim] for dim in dims[self.weights_side])
+            for dims in self.second.params["dimension_numbers"]
+        )
+        summed = summed or [axis for axis in self.axes if axis in self.flow.mixed]  # As by a sink.
+        left, right = (set(axes_of(self._linked(self.first, side))) for side in (0, 1))
+        own = [left - right, right - left]
+        self.keys_side = int(own[0].isdisjoint(summed))
+        self.keys = [axis for axis in summed if axis in own[self.keys_side]]
+        self.rows = [a for a in self.axes if a in own[1 - self.keys_side] and a not in shared]
+        apart = filter(self.flow.keeps_apart, reversed(self.rows))
+        self.queries: Any = max(apart, key=lambda axis: min(axis.size, _LONG), default=None)
+        self._variable = set(self.open.invars)
+        for eqn in self.open.eqns:
+            if not self._variable.isdisjoint(_jax.variables(eqn.invars)):
+                self._variable.update(eqn.outvars)
+
+    def derived(self, atom: Any) -> bool:
+        """Returns whether a value is computed from the scores."""
+        return not isinstance(atom, Literal) and atom in self.flow.layouts
+
+    def constant(self, atom: Any) -> bool:
+        """Returns whether a value depends on no input."""
+        return isinstance(atom, Literal) or atom not in self._variable
+
+    def inputs_of(self, atom: Any) -> set[int]:
+        """Returns the positions of the inputs that a value depends on."""
+        eqns = _jax.needed(self.open.eqns, [atom])
+        read = set(_jax.variables([atom, *(x for eqn in eqns for x in eqn.invars)]))
+        return {i for i, var in enumerate(self.open.invars) if var in read}
+
+    @functools.cached_property
+    def operands(self) -> tuple["Operand", ...]:
+        """The queries, the keys and the values. Their features are axes past the scores'."""
+        sides = [(self.first, 1 - self.keys_side), (self.first, self.keys_side)]
+        sides.append((self.second, 1 - self.weights_side))
+        return tuple(Operand(self, e.invars[side], self._linked(e, side)) for e, side in sides)
+
+    @property
+    def mixed_layout(self) -> Layout:
+        """The layout of the second dot's result, with the values' features named."""
+        layout = self.flow.layouts[self.second.outvars[0]]
+        return tuple(
+            dim if axes_of([dim]) else self._feature(i, sum(axis.size for axis in dim))
+            for i, dim in enumerate(layout)
+        )
+
+    def _feature(self, index: int, size: int) -> tuple[Axis, ...]:
+        return (Axis(len(self.layout) + abs(index), size),) if size > 1 else ()
+
+    def _linked(self, dot: Any, side: int) -> Layout:
+        """Returns the layout of an operand that is not derived from the scores."""
+        rows = links.links(dot).operands
+        known: dict[Any, Any] = dict(enumerate(self.layout))
+        if dot is self.second:
+            weights = self.flow.layouts[dot.invars[1 - side]]
+            known = dict(zip(rows[1 - side], weights, strict=True))
+        pairs: Any = zip(rows[side], dot.invars[side].aval.shape, strict=True)
+        return tuple(known.get(target, self._feature(target, size)) for target, size in pairs)
+
+    def _with_repeats_split(self, scores: Any) -> Layout:
+        """Keys that were repeated for a group of heads split the heads into groups and members."""
+        layout = layouts.named(scores.aval.shape)
+        for var in self.first.invars:
+            while not isinstance(var, Literal) and var in self.makers and self.makers[var].invars:
+                var = self.makers[var].invars[0]
+            if isinstance(var, Literal):
+                continue
+            before = axes.follow(_jax.assemble([var], [scores], self.open.eqns), var).layouts[
+                scores
+            ]
+            for i in range(len(self.first.params["dimension_numbers"][1][0])):
+                if len(before[i]) > 1 and before[i][-1].dim is None and len(layout[i]) == 1:
+                    layout = layouts.divided(layout, layout[i][0], before[i][-1].size)
+        return layout
+
+
+class Operand:
+    """A value that meets the scores, without its repeats.
+
+    Attributes:
+        axes: Its axes, in order.
+        plan: How to compute a block of it.
+        varying: Those along which it does not merely repeat.
+    """
+
+    def __init__(self, roles: Roles, atom: Any, layout: Layout, jaxpr: Any = None) -> None:
+        self.atom, self.axes, self._bind = atom, axes_of(layout), roles.bind
+        self._jaxpr = jaxpr or roles.jaxpr
+        self._planned = functools.partial(axes.Plan, wanted=[(atom, layout)], cut=roles.axes)
+        self.plan = self._planned(self._jaxpr)
+        self.features = sorted(axis for axis in self.axes if axis not in roles.axes)
+        self.varying = self.plan.varying.union(self.features)
+
+    def __call__(self, xs: Sequence[Any] | None, order: Sequence[Axis], block: Block) -> jax.Array:
+        """Returns a block with one dimension for each axis in `order`, of size 1 if it repeats.
+
+        For a constant under `_jax.evaluate_now`, pass None as the inputs `xs`.
+        """
+        plan = self.plan
+        if xs is None:
+            plan, xs = (
+                self._planned(_jax.without_mesh(self._jaxpr)),
+                [None] * len(self._jaxpr.in_avals),
+            )
+        block = {**block, **{a: Span(0, 1) for a in self.axes if a not in self.varying}}
+        [array] = plan(xs, block, self._bind)
+        held = [axis for axis in self.axes if axis in self.varying]
+        array = jnp.reshape(array, [block.get(axis, axis).size for axis in held])
+        array = array.transpose([held.index(axis) for axis in order if axis in held])
+        return jnp.expand_dims(array, [i for i, axis in enumerate(order) if axis not in held])

@@ -1,0 +1,79 @@
+"""Gives a chunked head derivatives that never hold its logits."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from autoprec import _jax
+from autoprec._cast.region import CURRENT
+from autoprec._passes.loss_head.loops import Loops
+from autoprec._policy.dtypes import F32
+
+
+def differentiable(loops: Loops, means: Sequence[int], plain: bool) -> Callable[..., list[Any]]:
+    """Returns the function that runs the loops, with derivatives that never hold the logits."""
+    avals, count = loops.avals, len(loops.avals)
+
+    def call(fn: Callable[..., Any], avals: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+        return fn(*arrays) if plain else _jax.deferred(_outside_blocks(fn), avals, arrays)
+
+    def again(*arrays: Any) -> list[Any]:
+        """Takes what the chunks kept too, so that only their derivatives need another loop."""
+        arrays, kept = arrays[: -len(loops.kept_avals)], arrays[-len(loops.kept_avals) :]
+        made = loops.chunks(*arrays)
+        return loops.finish(list(map(_known, made, kept)), arrays)
+
+    def jvp(arrays: Sequence[Any], dots: dict[int, Any]) -> tuple[list[Any], list[Any]]:
+        types = [jax.typeof(arrays[i]).to_ct_aval() for i in dots]
+        # Under shard_map, a gradient that is summed over devices cannot wait for their cotangents.
+        fused = [i for i in means if all(aval.mat == avals[i].mat for aval in types)]
+        forward = functools.partial(loops.with_gradients, fused, list(dots))
+        found = call(forward, [*avals, *loops.kept_avals, *types * len(fused)], arrays)
+        split = count + len(loops.kept_avals)
+        operands, grads = [*arrays, *found[count:split]], iter(found[split:])
+        if plain:
+            tangents = _jax.pushed(again, operands, dots)[1]
+        else:
+            tangents = _jax.deferred_tangents(_outside_blocks(again), avals, operands, dots)
+        for index in fused:
+            tangents[index] = _inner_product([next(grads) for _ in dots], list(dots.values()))
+        return found[:count], tangents
+
+    if not plain:
+        return lambda *xs: _jax.deferred(_outside_blocks(loops.values), avals, xs, jvp)
+    function = jax.custom_jvp(loops.values)
+    function.defjvp(
+        lambda xs, dots: jvp(xs, {i: x for i, x in enumerate(dots) if type(x) is not SymbolicZero}),
+        symbolic_zeros=True,
+    )
+    return function
+
+
+@jax.custom_jvp
+def _known(value: Any, copy: Any) -> Any:
+    """Returns `copy` with the tangent of `value`, which is then never computed."""
+    return copy
+
+
+_known.defjvp(lambda xs, dots: (xs[1], dots[0]))
+
+
+def _outside_blocks(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A program may be lowered inside a block, whose traces of jits are not ours to fill."""
+
+    def outside(*arrays: Any) -> Any:
+        with CURRENT(None):
+            return fn(*arrays)
+
+    return outside
+
+
+@jax.jit
+def _inner_product(grads: Sequence[Any], dots: Sequence[Any]) -> Any:
+    """A gradient of 0 stays 0 under any cotangent, such as that of a total divided by a count of 0."""
+    pairs = zip(grads, dots, strict=True)
+    return sum(jnp.sum(jnp.where(g == 0, 0, g * x), dtype=F32) for g, x in pairs)

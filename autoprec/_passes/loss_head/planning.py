@@ -1,0 +1,204 @@
+"""The pass: replaces each large head that a loss or a metric reads, and says why it leaves any."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Var
+
+from autoprec import _jax
+from autoprec._cast import marks
+from autoprec._facts import axes, summaries
+from autoprec._formats.quantized import is_delayed
+from autoprec._jax import Eqn
+from autoprec._passes import fragments
+from autoprec._passes.fragments import Fragment
+from autoprec._passes.loss_head import cuts, finding, spellings
+from autoprec._passes.loss_head.derivative import differentiable
+from autoprec._passes.loss_head.finding import Head
+from autoprec._passes.loss_head.loops import Loops
+from autoprec._passes.program import Program, copied
+from autoprec._policy import safety
+from autoprec._policy.dtypes import FP16
+
+NAME = "loss_head"
+_MEANS = 4  # Each has a gradient of its own in the forward pass, unless nothing reads that.
+
+
+def chunk(program: Program) -> Program:
+    """Returns the program with its heads chunked. A student's comes before its teacher's."""
+    heads = [
+        finding.follow(program, eqn) for eqn in program.eqns if finding.is_wide(program, eqn, 2)
+    ]
+    notes = {}
+    for head in sorted(heads, key=lambda head: -len(head.eqns)):
+        [logits], reason = head.dot.outvars, head.obstacle
+        if not reason and logits in program.makers:
+            result = _chunked(program, logits)
+            program, reason = (program, result) if isinstance(result, str) else (result, "")
+        likely = finding.is_wide(program, head.dot, 8) and not finding.obstacle(head.dot)
+        if reason and (head.is_scored or (likely and not head.is_layer)):
+            notes[logits] = marks.note("declined", NAME, reason)
+    if not notes:
+        return program
+    makers = {program.maker(logits): note for logits, note in notes.items()}
+    return program.with_eqns(
+        [marks.scoped(e, makers[e]) if e in makers else e for e in program.eqns]
+    )
+
+
+def _chunked(program: Program, logits: Var) -> Program | str:
+    """Returns the program with one head chunked, or why it cannot be."""
+    head = finding.follow(program, program.makers[logits])
+    result = head.obstacle or _replaced(program, head)
+    slices = [e for e in head.eqns if e.primitive.name == "slice" and e.outvars[0] in head.whole]
+    if not isinstance(result, str) or head.obstacle or not slices:
+        return result
+    # Each slice has rows of its own, so it becomes a head of its own.
+    for eqn in reversed(slices):
+        path = _jax.needed(head.eqns, eqn.invars)
+        path, new = copied(path, [var for op in path for var in op.outvars])
+        at = program.order[program.makers[eqn.outvars[0]]]
+        eqns = [
+            *program.eqns[:at],
+            *path,
+            eqn.replace([new[eqn.invars[0]]]),
+            *program.eqns[at + 1 :],
+        ]
+        program = program.with_eqns(eqns, {copy: var for var, copy in new.items()})
+        part = finding.follow(program, path[0])
+        if part.obstacle or isinstance(chunked := _replaced(program, part), str):
+            return result
+        program = chunked
+    rest = logits in program.makers and finding.follow(program, program.makers[logits])
+    if not rest or not rest.is_scored:
+        return program
+    return (
+        result if isinstance(chunked := rest.obstacle or _replaced(program, rest), str) else chunked
+    )
+
+
+def _replaced(program: Program, head: Head) -> Program | str:
+    eqns, outputs = finding.with_sides(program, head), set(_jax.variables(program.outputs))
+    inside, [logits] = set(eqns), head.dot.outvars
+    made = (var for eqn in head.eqns for var in eqn.outvars)
+    used = [var for var in made if var in outputs or not inside.issuperset(program.readers[var])]
+    results = [var for var in used if not head.is_large(var)]
+    # A block may hand out its logits beside their maximum, and the two must then agree.
+    agreeing = head.selections().intersection(results) if head.whole & outputs else set()
+    shared = [logits] * bool(agreeing)
+    if agreeing and any(e.primitive.name == "slice" and e.outvars[0] in head.whole for e in eqns):
+        results, shared = [var for var in results if var not in agreeing], []
+    eqns = _jax.needed(eqns, results)
+    if not results:
+        return finding.ESCAPES
+    found = fragments.cut(program, eqns, results)
+    plan = _plan(found.fragment, eqns.index(head.dot), bool(shared))
+    if isinstance(plan, str):
+        return plan
+    new = found.replaced([*results, *shared], found.scope(NAME, plan[1]), plan[0])
+
+    # What is large and still read gets equations of its own, which die if nothing reads them.
+    spare = _jax.needed(head.eqns, [var for var in used if var not in results], shared)
+    copies, renamed = copied(spare, results)
+    twice = marks.note("duplicate", NAME, "")
+    own = {
+        e: marks.scoped(x, twice) if e is head.dot else x
+        for e, x in zip(spare, copies, strict=True)
+    }
+    gone = set(head.eqns).difference(spare)
+    rest = [own.get(eqn, eqn) for eqn in program.eqns if eqn not in gone]
+    ordered = _with_inserted(rest, new)
+    if ordered is None:
+        return "what is made of its logits comes back to them"
+    return program.with_eqns(ordered, {copy: var for var, copy in renamed.items()})
+
+
+def _with_inserted(eqns: Sequence[Eqn], new: Eqn) -> list[Eqn] | None:
+    """Returns the equations with `new` after its operands, and what reads it after that."""
+    operands, later = set(_jax.variables(new.invars)), set(new.outvars)
+    at = max(
+        (i + 1 for i, eqn in enumerate(eqns) if not operands.isdisjoint(eqn.outvars)), default=0
+    )
+    before, after = list[Eqn](), list[Eqn]()
+    for eqn in eqns[:at]:
+        # Effects keep their order, and a derivative rule may close over any earlier value.
+        closes = eqn.primitive.name in _jax.CUSTOM_RULES and not eqn.source_info.rule
+        waits = after and (closes or (eqn.effects and any(x.effects for x in after)))
+        if waits or not later.isdisjoint(_jax.variables(eqn.invars)):
+            after.append(eqn)
+            later.update(eqn.outvars)
+        else:
+            before.append(eqn)
+    return [*before, new, *after, *eqns[at:]] if later.isdisjoint(operands) else None
+
+
+@_jax.cache
+def _plan(fragment: Fragment, head: int, with_logits: bool) -> tuple[Callable[..., Any], str] | str:
+    """Returns the function that stands for a head and how it runs, or else why there is none.
+
+    Args:
+        fragment: The head, whose results are small.
+        head: The position of the dot that they all derive from. Any others are teachers.
+        with_logits: Whether the function returns the logits too, from a loop of their own.
+    """
+    if not axes.has_static_shapes(fragment.jaxpr):
+        return "its shapes are symbolic or empty"
+    jaxpr: Any = spellings.with_batched_gathers(fragment.jaxpr)
+    for _ in range(len(jaxpr.eqns)):
+        sliced = (spellings.with_rows_sliced_first(jaxpr, dot.outvars[0]) for dot in _dots(jaxpr))
+        if (first := next(filter(None, sliced), None)) is None:
+            break
+        jaxpr = first
+    fragment = fragment.with_jaxpr(jaxpr)
+    dots = sorted(_dots(jaxpr), key=lambda dot: fragments.position(dot) != head)
+    decided = {dot: fragment.matmul(dot) for dot in dots}
+    weight = int(decided[dots[0]][0].activations != (False, True))
+    cut = cuts.choose(jaxpr, dots[0], jaxpr.outvars, weight)
+    if isinstance(cut, str):
+        return cut
+
+    def bind(eqn: Eqn, *arrays: Any, **changed: Any) -> list[Any]:
+        return fragment.bind(eqn, *arrays, wide=eqn in decided, **changed)
+
+    dtypes = {dot: (f.operand_dtype, m.reduce_dtype) for dot, (m, f, _) in decided.items() if f}
+    loops = Loops(jaxpr, cut, jaxpr.outvars, bind, dtypes)
+    if not set(dots).isdisjoint(loops.unchunked):
+        return "an op on its logits, or that op's derivative rule, mixes their rows"
+
+    # Reports and delayed scaling read the program before it is lowered, so it must be plain.
+    delayed = any(is_delayed(format) for _, format, _ in decided.values())
+    plain = delayed or fragment.op(dots[0]).site.region.report is not None
+    floats = {x for x, _ in dtypes.values()} | {v.aval.dtype for e in jaxpr.eqns for v in e.outvars}
+    affine = cut.affine()
+    means = [i for i, var in enumerate(jaxpr.outvars) if var in affine and not var.aval.shape]
+    how = "the gradient of a sum or a mean comes from the same pass"
+    across = any(safety.has(eqn, safety.ACROSS) for eqn in jaxpr.eqns)
+    if FP16 in floats or delayed or across or not means:
+        why = ", where the loss scale is known" * (FP16 in floats)
+        means, how = [], f"the backward pass makes each chunk's logits again{why}"
+    small = differentiable(loops, means[-_MEANS:], plain)
+
+    def run(*arrays: Any) -> list[Any]:
+        if not with_logits:
+            return small(*arrays)
+        [logits] = dots[0].outvars
+        whole = dataclasses.replace(cut, kept=[(logits, None)], tail=[])
+        with jax.named_scope(marks.note("duplicate", NAME, "")):
+            again = differentiable(Loops(jaxpr, whole, [logits], bind, dtypes), [], plain)(*arrays)
+        return [*small(*arrays), *again]
+
+    return run, f"{cut.count} chunks of {-(-cut.rows // cut.count)} rows, float32 logits; {how}"
+
+
+def _dots(jaxpr: Any) -> list[Eqn]:
+    """Returns the dots that make logits, which are those with no other dot behind them."""
+    dots, later = [], set[Var]()
+    for eqn in jaxpr.eqns:
+        if not later.isdisjoint(_jax.variables(eqn.invars)):
+            later.update(eqn.outvars)
+        elif summaries.is_product(eqn):
+            dots.append(eqn)
+            later.update(eqn.outvars)
+    return dots

@@ -1,0 +1,198 @@
+"""Inlines the calls that would hide part of a pattern, and gives every op its site.
+
+A call that is a mere part of an expression is always opened. Any other stays closed, so that equal
+layers share its trace, unless scores or logits go into it or come out.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Var
+
+from autoprec import _jax
+from autoprec._cast.region import Change, Site, change
+from autoprec._facts import summaries
+from autoprec._facts.expansions import Expansions
+from autoprec._jax import AnyJaxpr, Eqn
+from autoprec._passes.loss_head import finding
+from autoprec._passes.program import Placed, Program, site_of
+from autoprec._policy import safety
+
+
+def open_calls(program: Program) -> Program:
+    """Returns the program with those calls opened, each op `Placed`, and every past known."""
+    sites: dict[int, tuple[Any, Site]] = {}  # Ops in one scope share a name stack.
+
+    def site_at(eqn: Eqn) -> Site:
+        names = eqn.source_info.name_stack
+        if id(names) not in sites:
+            sites[id(names)] = names, program.site.descend(names.stack)
+        return sites[id(names)][1]
+
+    def expression(eqn: Eqn) -> AnyJaxpr | None:
+        body = _jax.jit_body(eqn)
+        return body if body and _is_expression(body) and not site_at(eqn).handled else None
+
+    jaxpr = _jax.inlined(program.jaxpr, expression, lines=True)
+    while crossed := {e for e in _crossed(jaxpr) if not site_at(e).handled and _opened(e)}:
+        # `inlined` makes new equations, so these are known by their parameters.
+        wanted = {id(eqn.params) for eqn in crossed}
+
+        def opens(eqn: Eqn, wanted: set[int] = wanted) -> AnyJaxpr | None:
+            if id(eqn.params) not in wanted or site_at(eqn).handled:
+                return expression(eqn)
+            if eqn.primitive.name == _jax.CHECKPOINT:
+                scope = change("checkpoint", checkpointed=True)
+                scope.opened = _jax.emptied(eqn)  # type: ignore[attr-defined]
+                eqn.source_info.name_stack = eqn.source_info.name_stack.extend(scope)
+            return _opened(eqn)
+
+        jaxpr = _jax.inlined(jaxpr, opens, lines=True)
+    for eqn in jaxpr.eqns:
+        eqn.source_info = Placed(eqn, site_at(eqn))
+    return dataclasses.replace(program, jaxpr=jaxpr).with_pasts()
+
+
+def close_checkpoints(program: Program) -> Program:
+    """Returns the program with what is left of each opened checkpoint in a checkpoint again."""
+    if not any(site_of(eqn).checkpointed and _checkpoint_of(eqn) for eqn in program.eqns):
+        return program
+    eqns, outputs = [], set(_jax.variables(program.outputs))
+    for _, run in itertools.groupby(program.eqns, lambda eqn: id(_checkpoint_of(eqn))):
+        group = list(run)
+        eqns += [_closed(program, group, outputs)] if _checkpoint_of(group[0]) else group
+    return program.with_eqns(eqns)
+
+
+def _is_expression(body: AnyJaxpr) -> bool:
+    summary = summaries.summarise(body)
+    return summary.cheap or (summary.flat and not summary.plain and _jax.is_library(body))
+
+
+def _crossed(jaxpr: AnyJaxpr) -> list[Eqn]:
+    """Returns the calls and labels of several arrays that take or return scores or logits."""
+    found = [
+        eqn
+        for eqn in jaxpr.eqns
+        if safety.kind_of(eqn) == safety.CALL or (safety.has(eqn, safety.PLACES) and eqn.invars[1:])
+    ]
+    found = [eqn for eqn in found if eqn.primitive.name not in _jax.CUSTOM_RULES]
+    if not found:
+        return []
+    sizes = Expansions().facts(jaxpr, [0] * len(jaxpr.in_avals))
+    return [e for e in found if any(sizes[x] for x in _jax.variables([*e.invars, *e.outvars]))]
+
+
+def _opened(eqn: Eqn) -> AnyJaxpr | None:
+    """Returns a program that does what a call does, with its ops in the open, if there is one."""
+    name, avals = eqn.primitive.name, [x.aval for x in eqn.invars]
+    if name == _jax.CHECKPOINT:
+        return None if eqn.effects or eqn.params["differentiated"] else eqn.params["jaxpr"]
+    if safety.has(eqn, safety.PLACES):
+        return _jax.trace(functools.partial(_one_by_one, eqn), avals)
+    if name == "scan" and not eqn.effects:
+        return _out_of_the_loop(eqn)
+    return _jax.jit_body(eqn)
+
+
+def _one_by_one(eqn: Eqn, *arrays: Any) -> list[Any]:
+    """A barrier or a `device_put` has a value of each parameter for each of its operands."""
+    return [
+        _jax.bind(eqn, [x], **{key: each[i : i + 1] for key, each in eqn.params.items()})[0]
+        for i, x in enumerate(arrays)
+    ]
+
+
+def _out_of_the_loop(eqn: Eqn) -> AnyJaxpr | None:
+    """Returns a scan of one step as that step, and any other with its head after the loop."""
+    [body], avals = _jax.entered(eqn), [x.aval for x in eqn.invars]
+    jaxpr, carries, length = (
+        _jax.inlined(body.jaxpr, lines=True),
+        len(body.carries),
+        eqn.params["length"],
+    )
+
+    def step(*arrays: Any) -> list[Any]:
+        results = _jax.evaluate(
+            jaxpr, [x[0] if i in body.rows else x for i, x in enumerate(arrays)]
+        )
+        return [*results[:carries], *(jnp.asarray(x)[None] for x in results[carries:])]
+
+    if length == 1:
+        return _jax.trace(step, avals)
+    inner, consts = _jax.split_closed(jaxpr)
+    looped, sizes = (
+        set(_jax.needed(inner.eqns, inner.outvars[:carries])),
+        Expansions().facts(jaxpr, [0] * len(avals)),
+    )
+    fixed, later, after = set(inner.invars[: body.carries.start]), set[Var](), []
+    for op in inner.eqns:
+        operands = _jax.variables(op.invars)
+        is_head = summaries.is_product(op) and sizes[op.outvars[0]] * length >= finding.MIN_LOGITS
+        if op not in looped and (is_head or not later.isdisjoint(operands)):
+            later.update(op.outvars)
+            after.append(op)
+        elif fixed.issuperset(operands):
+            fixed.update(op.outvars)
+    stacks = _jax.variables(inner.outvars[carries:])
+    # If the loop reduces its logits itself, or multiplies them, it holds fewer than we would.
+    returned = any(sizes[var] for var in later.intersection(stacks))
+    if consts or not returned or sum(map(summaries.is_product, after)) != 1:
+        return None
+    read = [*(x for op in after for x in _jax.variables(op.invars)), *stacks]
+    passed = [var for var in dict.fromkeys(read) if var not in later and var not in fixed]
+    constants = inner.invars[: body.carries.start]
+    first = _jax.assemble(inner.invars, [*inner.outvars[:carries], *passed], inner.eqns)
+    second = _jax.assemble([*constants, *passed], inner.outvars[carries:], inner.eqns)
+
+    def split(*arrays: Any) -> list[Any]:
+        given = arrays[: len(constants)]
+
+        def loop(carry: list[Any], rows: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+            results = _jax.evaluate(first, [*given, *carry, *rows])
+            return results[:carries], results[carries:]
+
+        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+        start, rows = arrays[body.carries.start : body.carries.stop], arrays[body.rows.start :]
+        carry, stacked = lax.scan(loop, list(start), rows, **options)
+        head = jax.vmap(lambda xs: _jax.evaluate(second, [*given, *xs]), axis_size=length)
+        return [*carry, *head(stacked)]
+
+    return _jax.trace(split, avals)
+
+
+def _checkpoint_of(eqn: Eqn) -> Change | None:
+    """Returns the scope of the outermost opened checkpoint around an op."""
+    names = (entry.name for entry in eqn.source_info.name_stack.stack)
+    return next((name for name in names if hasattr(name, "opened")), None)
+
+
+def _closed(program: Program, group: Sequence[Eqn], outputs: set[Var]) -> Eqn:
+    scope: Any = _checkpoint_of(group[0])
+    names, inside = group[0].source_info.name_stack, set(group)
+    depth = next(i for i, entry in enumerate(names.stack) if entry.name is scope)
+    made = [var for eqn in group for var in eqn.outvars]
+    results = [v for v in made if v in outputs or not inside.issuperset(program.readers[v])]
+    read = (var for eqn in group for var in _jax.variables(eqn.invars))
+    operands = [var for var in dict.fromkeys(read) if program.maker(var) not in inside]
+
+    def within(eqn: Eqn) -> Eqn:
+        info = eqn.source_info
+        return eqn.replace(
+            source_info=_jax.SourceInfo(info.traceback, info.name_stack[depth + 1 :])
+        )
+
+    body = _jax.assemble(operands, results, list(map(within, group)))
+    params = scope.opened.params
+    params = params | {"jaxpr": body, "prevent_cse": bool(np.any(params["prevent_cse"]))}
+    info = _jax.SourceInfo(group[0].source_info.traceback, names[:depth])
+    call = scope.opened.replace(operands, results, params=params, source_info=info)
+    call.source_info = Placed(call, program.site.descend(names.stack[:depth]))
+    return call

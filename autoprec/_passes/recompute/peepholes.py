@@ -1,0 +1,208 @@
+"""Small rules that make a chain cheaper to differentiate. Each changes a rounding at most."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from autoprec import _jax
+from autoprec._cast import marks
+from autoprec._cast.values import cast
+from autoprec._jax import size_of
+from autoprec._passes.recompute import relu
+from autoprec._policy import safety
+from autoprec._policy.dtypes import F32, NARROW
+
+# Maps the values so far to what stands in for one of them.
+Edit: TypeAlias = Callable[[Mapping[Any, Any]], Any]
+Edits: TypeAlias = Iterator[tuple[Var, Edit]]
+Peephole: TypeAlias = Callable[[Jaxpr, Sequence[bool], Any], Edits]
+
+_PEEPHOLES: list[tuple[marks.Note, Peephole]] = []
+
+
+def peephole(why: str) -> Callable[[Peephole], Peephole]:
+    """Registers a rule. It gets the `jaxpr`, `products` and `dtype` of a `Chain`."""
+
+    def register(rule: Peephole) -> Peephole:
+        _PEEPHOLES.append((marks.note("fired", rule.__name__, why), rule))
+        return rule
+
+    return register
+
+
+def edited(jaxpr: Jaxpr, products: Sequence[bool], dtype: Any) -> Callable[..., list[Any]]:
+    """Returns the chain as a function, with every peephole in its derivative."""
+    edits = {
+        var: (note, edit) for note, rule in _PEEPHOLES for var, edit in rule(jaxpr, products, dtype)
+    }
+    return functools.partial(_run, jaxpr, edits)
+
+
+def _run(jaxpr: Jaxpr, edits: Mapping[Var, tuple[marks.Note, Edit]], *arrays: Any) -> list[Any]:
+    env: dict[Var, Any] = {}
+
+    def store(var: Var, array: Any) -> Any:
+        env[var] = array
+        if var in edits:
+            with jax.named_scope(edits[var][0]):
+                env[var] = edits[var][1](env)
+        return env[var]
+
+    def apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        return list(map(store, eqn.outvars, _jax.bind(eqn, operands)))
+
+    return _jax.evaluate(jaxpr, list(map(store, jaxpr.invars, arrays)), apply)
+
+
+@peephole("the bias sums its matmul's 16-bit gradient, so XLA has no float32 copy to write out")
+def narrow_bias_gradient(jaxpr: Any, products: Sequence[bool], dtype: Any) -> Edits:
+    makers = _jax.makers(jaxpr)
+    results = [v for v, is_product in zip(jaxpr.invars, products, strict=True) if is_product]
+
+    def before(kind: str, atom: Any) -> Any:
+        while isinstance(atom, Var) and atom in makers:
+            if safety.kind_of(makers[atom]) != kind:
+                break
+            atom = makers[atom].invars[0]
+        return atom
+
+    for eqn in jaxpr.eqns if dtype in NARROW else ():
+        if eqn.primitive is lax.add_p and eqn.outvars[0].aval.dtype == F32:
+            for product, bias in eqn.invars, eqn.invars[::-1]:
+                small = 1 < size_of(before(safety.REPEAT, bias).aval) < size_of(product.aval)
+                if small and any(before(safety.CAST, product) is var for var in results):
+                    yield _rounded(eqn.outvars[0], dtype)
+
+
+@peephole("a ReLU passes on its matmul's 16-bit gradient, so XLA stores half as much")
+def narrow_relu_gradient(jaxpr: Any, products: Sequence[bool], dtype: Any) -> Edits:
+    x = relu.operand(_jax.makers(jaxpr), jaxpr.outvars[0], dtype) if dtype in NARROW else None
+    if x is not None and x.aval.shape and x.aval.dtype == F32:
+        yield _rounded(x, dtype)  # Exact, unless a skip connection adds to the gradient.
+
+
+@peephole("in (x - mean) * gain, the mean's gradient shares its sum with a bias's")
+def shared_mean_gradient(jaxpr: Any, products: Sequence[bool], dtype: Any) -> Edits:
+    makers: relu.Makers = _jax.makers(jaxpr)
+    readers = _jax.readers(jaxpr)
+    for eqn in jaxpr.eqns:
+        if eqn.primitive is not lax.mul_p or eqn.outvars[0].aval.dtype != F32:
+            continue
+        for difference, gain in eqn.invars, eqn.invars[::-1]:
+            made = makers.get(difference) if isinstance(difference, Var) else None
+            if made and made.primitive is lax.sub_p and len(readers[difference]) == 1:
+                x, mean = made.invars
+                small = mean.aval.shape not in ((), x.aval.shape)
+                if (
+                    small
+                    and mean.aval == gain.aval
+                    and x.aval == difference.aval == eqn.outvars[0].aval
+                ):
+                    yield eqn.outvars[0], functools.partial(_centred, (difference, x, mean, gain))
+
+
+_POOL_FIRST = marks.note(
+    "fired", "pool_before_relu", "the same result, with less for the ReLU to do"
+)
+
+
+def pool_before_relu(jaxpr: Jaxpr) -> Jaxpr:
+    """Swaps a ReLU with the max-pool after it, keeping every value and gradient."""
+    makers, edits = _jax.makers(jaxpr), {}
+    for eqn in jaxpr.eqns:
+        if eqn.primitive is lax.reduce_window_max_p and _has_no_empty_window(eqn.params):
+            result = eqn.invars[0]
+            x = relu.operand(makers, result)
+            if x is None or x.aval != result.aval:
+                continue
+            ops = _jax.assemble([x], [result], jaxpr.eqns)
+            passes_nan = bool(np.isnan(relu.at(makers, result, {x: np.nan})))
+            if passes_nan and relu.is_flat_at_zero(ops):
+                edits[eqn.outvars[0]] = _POOL_FIRST, functools.partial(_pooled, eqn, x)
+            elif not any(map(_jax.bodies, ops.eqns)) and not any(x.aval.sharding.spec):
+                edit = functools.partial(_picked, eqn, ops, passes_nan)
+                edits[eqn.outvars[0]] = _POOL_FIRST, edit
+    if not edits:
+        return jaxpr
+    traced = _jax.trace(functools.partial(_run, jaxpr, edits), [var.aval for var in jaxpr.invars])
+    return _jax.split_closed(_jax.inlined(traced))[0]
+
+
+def _pooled(pool: JaxprEqn, x: Var, env: Mapping[Any, Any]) -> Any:
+    return jax.nn.relu(*_jax.bind(pool, [env[x]]))
+
+
+def _picked(pool: JaxprEqn, ops: Jaxpr, passes_nan: bool, env: Mapping[Any, Any]) -> Any:
+    """Runs the ReLU as written, on the element that the pool would have picked after it.
+
+    Where all are zero that is the first, and its gradient depends on whether it was negative.
+    """
+    x = env[ops.invars[0]]
+    # With 0.0, XLA would write out an array of zeros to share with the backward pass's scatter.
+    key = jnp.where(x > -0.0, x, -0.0)
+    key = jnp.where(jnp.isnan(x), np.inf, key) if passes_nan else key
+    picked = lax.select_and_gather_add_p.bind(x, key, select_prim=lax.ge_p, **pool.params)
+
+    def smaller(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        shape = {"shape": picked.shape} if "shape" in eqn.params else {}
+        return _jax.bind(eqn, operands, **shape)
+
+    return _jax.evaluate(ops, [picked], smaller)[0]
+
+
+def _has_no_empty_window(params: dict[str, Any]) -> bool:
+    """A window that holds only padding gives -inf, which a ReLU after it would change."""
+    sizes = zip(params["padding"], params["window_dimensions"], strict=True)
+    dense = {*params["base_dilation"], *params["window_dilation"]} == {1}
+    return dense and all(max(padding) < size for padding, size in sizes)
+
+
+def _rounded(var: Var, dtype: np.dtype) -> tuple[Var, Edit]:
+    return var, lambda env: _with_rounded_gradient(dtype, env[var])
+
+
+def _centred(variables: Sequence[Var], env: Mapping[Any, Any]) -> Any:
+    """Autodiff would make another pass for `-sum(g * gain)`, where `-gain * sum(g)` will do."""
+    difference, x, mean, gain = (env[var] for var in variables)
+    return _with_mean_gradient(lax.mul(standing_in(difference, x), gain), mean, gain)
+
+
+@jax.custom_jvp
+def standing_in(value: Any, array: Any) -> Any:
+    """Returns `value` with the derivative of `array`."""
+    return value
+
+
+@standing_in.defjvp
+def _standing_in_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    return primals[0], tangents[1]
+
+
+@jax.custom_jvp
+def _with_mean_gradient(product: Any, mean: Any, gain: Any) -> Any:
+    """Returns `(x - mean) * gain`, given that product with the mean held constant."""
+    return product
+
+
+@_with_mean_gradient.defjvp
+def _with_mean_gradient_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    return primals[0], lax.add(tangents[0], lax.mul(tangents[1], lax.neg(primals[2])))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_rounded_gradient(dtype: np.dtype, array: Any) -> Any:
+    return array
+
+
+@_with_rounded_gradient.defjvp
+def _with_rounded_gradient_jvp(dtype: np.dtype, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    # XLA removes a bare pair of casts.
+    info = jnp.finfo(dtype)
+    rounded = lax.reduce_precision(cast(tangents[0], dtype), info.nexp, info.nmant)
+    return primals[0], cast(rounded, primals[0].dtype)

@@ -1,1 +1,0 @@
-"""Rewrites, which change what a program costs and never what it means."""

@@ -1,5 +1,0 @@
-"""Runs a large head and its loss a few rows at a time, so that its logits are never held whole.
-
-`heads` follows what the program does with the logits, `cut` decides how to divide that work, and
-`passes` runs it. `spellings` brings the ways to shift rows and to pick labels into one form.
-"""

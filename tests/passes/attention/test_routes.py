@@ -1,0 +1,83 @@
+"""The numbers that each route gives. `exhaustive.py` has every combination."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import autoprec
+from tests.passes.attention import cases, checks, stand_in
+from tests.passes.attention.cases import dpa
+
+
+def test_blocks_that_skip_keys():
+    checks.check_values(cases.FOR_BLOCKS["soft cap"][0], "blockwise")
+
+
+def test_blocks_of_grouped_heads_in_a_window():
+    checks.check_values(cases.FOR_KERNELS["grouped window"][0], "blockwise")
+
+
+def test_fully_masked_rows():
+    checks.check_values(cases.FULLY_MASKED["two fills"], "own")
+
+
+def test_cudnn_with_sharded_batches_and_heads():
+    checks.check_sharded("one key head", "auto", "cudnn")
+
+
+def causal_loss(q):
+    return jnp.square(dpa(q, q, q, is_causal=True)).sum()
+
+
+def test_a_second_derivative_goes_around_cudnn():
+    def curvature(loss):
+        return jax.jit(lambda q: jax.jvp(jax.grad(loss), (q,), (q,)))(cases.Q[:, :6] / 2)
+
+    policy, tolerance = checks.ROUTES["cudnn"]
+    with stand_in.cudnn_on_cpu() as calls:
+        got = curvature(autoprec.autocast(policy)(causal_loss))
+    assert calls
+    checks.assert_close(got, curvature(causal_loss), tolerance)
+
+
+def lowered(platform, attention="auto", width=64):
+    step = jax.grad(
+        autoprec.autocast(autoprec.get_policy("bf16", attention=attention))(causal_loss)
+    )
+    q = jax.ShapeDtypeStruct((4, 256, 2, width), jnp.float32)
+    return jax.jit(step).trace(q).lower(lowering_platforms=(platform,)).as_text()
+
+
+def test_the_platform_decides_when_the_program_is_lowered():
+    with stand_in.gpu():
+        on_gpu, on_tpu = lowered("cuda"), lowered("tpu")
+    assert on_gpu.count("@__cudnn$fmha") == 2
+    assert "cudnn" not in on_tpu.replace("test_routes", "")
+    assert "256x256" not in on_tpu
+
+
+@pytest.mark.parametrize(
+    ("platform", "capability", "width", "why"),
+    [
+        ("cpu", "9.0", 64, "compiled for cpu"),
+        ("cuda", "7.5", 64, "Ampere"),
+        ("cuda", "8.0", 256, "heads of up to 128"),
+    ],
+)
+def test_cudnn_cannot_be_had(platform, capability, width, why):
+    with stand_in.gpu(capability), pytest.raises(ValueError, match=why):
+        lowered(platform, "cudnn", width)
+
+
+def test_float16_scores_do_not_overflow_and_a_loss_scale_keeps_small_gradients():
+    def loss(q, k, v):
+        return (dpa(q, k, v) * cases.K).sum() * 2.0**-30
+
+    args = cases.Q.copy(), cases.K.copy(), cases.V
+    args[0][0, 0] = args[1][0, 0] = 256  # Their score is far above float16's largest number.
+    fused = autoprec.autocast(autoprec.get_policy("fp16", attention="blockwise"))(loss)
+    gradient = jax.jit(jax.grad(lambda v, scale: fused(*args[:2], v) * scale))
+    want = jax.jit(jax.grad(loss, 2))(*args)
+    assert not np.any(gradient(cases.V, 1.0))
+    checks.assert_close(gradient(cases.V, 2.0**30), want * 2.0**30, 2**-9)  # A few fp16 roundings.
