@@ -25,7 +25,7 @@ TIME_VENV := $(if $(OWN_GPU),,$(VENVS)/$(if $(GPU),gpu,$(CPU_EXTRA))/installed)
 TIME_PYTHON := $(if $(OWN_GPU),"$(PYTHON)",$(dir $(TIME_VENV))bin/python)
 endif
 
-.PHONY: help demo test test-attention test-random test-torchao test-libraries test-h100 test-gpu lint bench bench-time check-costs clean
+.PHONY: help demo test test-attention test-random test-chains test-torchao test-libraries test-h100 test-gpu lint bench bench-time check-costs clean
 .PRECIOUS: $(VENVS)/%/installed
 
 help:  ## List the targets
@@ -40,7 +40,10 @@ test: $(VENVS)/test/installed  ## Run the tests and the doctests
 test-attention: $(VENVS)/test/installed  ## Try every spelling of attention on every route
 	$(<D)/bin/python -m pytest -q -n 2 tests/passes/attention/exhaustive.py $(ARGS)
 
-test-random: $(VENVS)/test/installed  ## Compare 2000 random programs with recompute=False
+test-random: $(VENVS)/test/installed  ## Compare 2000 random programs with float32, in about an hour
+	$(<D)/bin/python -m tests.passes.whole_programs $(or $(ARGS),0 2000)
+
+test-chains: $(VENVS)/test/installed  ## Compare 2000 random chains with recompute=False
 	$(<D)/bin/python -m tests.passes.programs $(or $(ARGS),0 2000)
 
 test-torchao: $(VENVS)/torchao/installed  ## Compare FP8, int8 and the benchmark with torch

@@ -54,7 +54,7 @@ class Capture(_jax.Recorder):
         misses.saw_op(len(jaxpr.eqns))
         with CURRENT(None):  # Or a jit that runs here would fill the block's own cache entry.
             program = rewritten(Program.of(jaxpr, [], self._site, caster, len(tracers) - returned))
-            waiting = collections.defaultdict(list)
+            waiting: dict[Var, list[Any]] = collections.defaultdict(list)
 
             def made(var: Var, value: Value) -> None:
                 """A later op's derivative rule may close over the tracer, so this cannot wait."""

@@ -12,7 +12,7 @@ import jax
 from jax.extend.core import Primitive, set_current_trace
 
 from autoprec import _jax
-from autoprec._blocks.recent import Recent
+from autoprec._blocks.recent import RECENT
 from autoprec._cast import marks, misses
 from autoprec._cast.caster import Caster
 from autoprec._cast.op import Op
@@ -27,7 +27,7 @@ class OpByOp(_jax.Interceptor):
     def __init__(self, site: Site, caster: Caster) -> None:
         super().__init__(_jax.current_trace())
         self._site, self._depth = site, len(_jax.name_stack())
-        self.caster, self.table, self.recent = caster, Table(), Recent(caster)
+        self.caster, self.table = caster, Table()
 
     def site(self) -> Site:
         """Returns where an op bound now would stand."""
@@ -36,11 +36,10 @@ class OpByOp(_jax.Interceptor):
     @contextlib.contextmanager
     def intercepting(self) -> Iterator[None]:
         try:
-            with CURRENT(self._site.region), set_current_trace(self):
+            with RECENT.kept(), CURRENT(self._site.region), set_current_trace(self):
                 yield
         finally:  # JAX's caches can keep a trace alive, but must not keep its tracers.
             self.table.clear()
-            self.recent.clear()
 
     def intercept(self, primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
         misses.saw_op()
@@ -53,7 +52,7 @@ class OpByOp(_jax.Interceptor):
             if self.caster.staging:
                 arrays = self.publish(self.caster.apply(op))
             else:
-                arrays = self.recent.apply(op, args, self.publish)
+                arrays = RECENT.apply(self.caster, op, args, self.publish)
         return arrays if primitive.multiple_results else arrays[0]
 
     def publish(self, values: Sequence[Value]) -> list[Any]:
@@ -70,8 +69,8 @@ class OpByOp(_jax.Interceptor):
         return [x if isinstance(x, jax.Array) else _jax.as_array(x) for x in arrays]
 
     def latest(self, leaf: Any) -> Any:
-        """Returns an array, or its copy from a matmul that has been widened since. Call it `below`."""
-        value = self.recent.newer(leaf)
+        """Returns an array, or its copy from a matmul that was widened since. Call it `below`."""
+        value = RECENT.newer(leaf)
         return leaf if value is None else self.publish([value])[0]
 
     @contextlib.contextmanager

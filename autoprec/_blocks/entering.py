@@ -72,7 +72,11 @@ def returning(block: Capture | OpByOp, fn: Callable[[], Any]) -> Callable[[], An
         if all(a is b for a, b in zip(arrays, leaves, strict=True)):
             return result
         # Rebuilding a module would make a copy of it, and a settled tracer passes for its array.
-        return tree.unflatten(arrays) if latest is not leaves or _is_plain(result) else result
+        return (
+            jax.tree.unflatten(tree, arrays)
+            if latest is not leaves or _is_plain(result)
+            else result
+        )
 
     return final
 

@@ -4,19 +4,21 @@ The result of a matmul remembers how it was made, for a few ops. A use that cann
 computes it again, and every later op in the block reads the new copy.
 """
 
-import collections
+import contextlib
 import dataclasses
+import functools
+import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from autoprec import _jax
-from autoprec._cast import misses
 from autoprec._cast.caster import Caster
 from autoprec._cast.op import Op
+from autoprec._cast.region import Site
 from autoprec._cast.values import Value
 from autoprec._facts import roundings, summaries
 from autoprec._facts.roundings import Product, Shown
@@ -33,11 +35,32 @@ _LONG = 256  # A call of more ops than this is looked into only if it reads a ma
 class _Step:
     """An op that can run again. An operand is a value, or a result of an earlier step."""
 
-    op: Op
+    caster: Caster
+    site: Site
     eqn: Eqn
     operands: "list[Value | tuple[_Step, int]]"
-    depth: int
     labels: dict[Path, list[str]] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def depth(self) -> int:
+        return 1 + max((x[0].depth for x in self.operands if isinstance(x, tuple)), default=0)
+
+    def again(self, done: "dict[_Step, list[Value]]") -> list[Value]:
+        """Returns its results, with each matmul as it is labelled now."""
+        if self not in done:
+            operands = [
+                x if isinstance(x, Value) else x[0].again(done)[x[1]] for x in self.operands
+            ]
+            if any(_jax.is_deleted(value.data) for value in operands):
+                raise RuntimeError(
+                    "This op needs a matmul's result unrounded, but an array that it was made from "
+                    "has since been deleted or donated. Keep that array, or use jax.jit."
+                )
+            eqn = by_use.labelled_eqn(self.eqn, self.labels)
+            site = self.site.descend(eqn.source_info.name_stack.stack)
+            _jax.forget_results(eqn.params)
+            done[self] = self.caster.apply(Op(eqn.primitive, eqn.params, operands, site))
+        return done[self]
 
 
 @dataclasses.dataclass
@@ -58,112 +81,109 @@ class _Memory:
     labels: int = 0
     newer: Value | None = None
 
-    def count(self) -> int:
-        return sum(len(x) for step in {*self.steps.values()} for x in step.labels.values())
+
+def _count(steps: Iterable[_Step]) -> int:
+    return sum(len(labels) for step in set(steps) for labels in step.labels.values())
 
 
-class Recent:
-    """Remembers the last few ops behind each array of one eager block."""
+class _Recent(threading.local):
+    """Remembers the last few ops behind each array, while its thread is in an eager block."""
 
-    def __init__(self, caster: Caster) -> None:
-        self._caster = caster
+    def __init__(self) -> None:
         self._known: dict[int, tuple[weakref.ref[Any], _Memory]] = {}
+        self._blocks = 0
 
-    def clear(self) -> None:
-        self._known.clear()
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        self._blocks += 1
+        try:
+            yield
+        finally:
+            self._blocks -= 1
+            if not self._blocks:
+                self._known.clear()
 
     def newer(self, array: Any) -> Value | None:
         """Returns an array's copy, if one of its matmuls has been widened since it was made."""
-        _, memory = self._known.get(id(array), (None, None))
-        if memory and memory.made and memory.labels < memory.count():
-            memory.labels = memory.count()
-            memory.newer = (self._again(memory.made[0], {}) or [None] * 99)[memory.made[1]]
-        return memory and memory.newer  # type: ignore[return-value]
+        if id(array) not in self._known:
+            return None
+        _, memory = self._known[id(array)]
+        if memory.made and memory.labels < (labels := _count(memory.steps.values())):
+            memory.labels, memory.newer = labels, memory.made[0].again({})[memory.made[1]]
+        return memory.newer
 
-    def apply(self, op: Op, args: Sequence[Any], publish: Callable[..., list[Any]]) -> list[Any]:
-        """Returns the arrays of an op's results, after widening any matmul that it uses unsafely."""
-        site, known = op.site, [self._known.get(id(x), (None, None))[1] for x in args]
-        op = op._replace(
-            operands=[self.newer(x) or v for x, v in zip(args, op.operands, strict=True)]
-        )
-        results = self._caster.apply(op)
-        steps = {x: step for memory in filter(None, known) for x, step in memory.steps.items()}
-        if not site.policy.by_use or site.differentiated or not _is_followed(op, bool(steps)):
+    def apply(
+        self, caster: Caster, op: Op, args: Sequence[Any], publish: Callable[..., list[Any]]
+    ) -> list[Any]:
+        """Returns the arrays of an op's results, after widening any matmul that needs it."""
+        operands = [self.newer(x) or value for x, value in zip(args, op.operands, strict=True)]
+        results = caster.apply(op := op._replace(operands=operands))
+        if not _is_followed(
+            op, any(self._known[id(x)][1].made for x in args if id(x) in self._known)
+        ):
             return publish(results)
-        memories = [
-            x or self._note(array, _Memory(roundings.new(object())))
-            for x, array in zip(known, args, strict=True)
-        ]
-        eqn = _jax.equation(
-            op.primitive, op.params, [v.aval for v in op.operands], [v.aval for v in results]
-        )
-        walker = roundings.Roundings(max((value.past.mapped for value in op.operands), default=1))
-        facts = walker.apply(eqn, [x.shown for x in memories], ())
+        known = [self._note(x, _Memory(roundings.new(object()))) for x in args]
+        eqn = _jax.equation(op.primitive, op.params, operands, results)
+        walker = roundings.Roundings(max(value.past.mapped for value in operands))
+        facts = walker.apply(eqn, [x.shown for x in known], ())
         wanted = {x for fact in facts for x in fact.products} | {x for x, _ in walker.unsafe}
-        step = _Step(op._replace(operands=()), eqn, [], 1)
-        for array, value, memory in zip(args, op.operands, memories, strict=True) if wanted else ():
-            if memory.made and not wanted.isdisjoint(memory.steps):
-                step.operands.append(memory.made)
-                step.depth = max(step.depth, memory.made[0].depth + 1)
-            else:  # A copy forgets its own steps, and the program cannot change it.
-                changes = memory.made or isinstance(array, np.ndarray)
-                step.operands.append(
-                    Value(value.data.copy(), value.aval, value.past) if changes else value
-                )
+        kept = [
+            _operand(value, x, wanted) for value, x in zip(operands, known, strict=True) if wanted
+        ]
+        step = _Step(caster, op.site, eqn, kept)
+        steps = {x: made for memory in known for x, made in memory.steps.items()}
+        if _labelled(steps, walker):
+            results = step.again({})
         steps |= dict.fromkeys(walker.products.values(), step)
-        if self._label(walker, steps, step):
-            results = self._again(step, {}) or results
         arrays = publish(results)
         for i, (array, fact) in enumerate(zip(arrays, facts, strict=True)):
-            memory = _Memory(fact._replace(products=frozenset(), linear=frozenset()))
             if fact.products and step.depth <= _OPS:
-                memory = _Memory(fact, (step, i), {x: steps[x] for x in fact.products})
-                memory.labels = memory.count()
-            if not any(array is x for x in args):
-                self._note(array, memory)
+                own = {x: steps[x] for x in fact.products}
+                self._note(array, _Memory(fact, (step, i), own, _count(own.values())))
+            else:
+                self._note(array, _Memory(fact._replace(products=frozenset(), linear=frozenset())))
         return arrays
 
-    def _label(self, walker: roundings.Roundings, steps: dict[Product, _Step], last: _Step) -> bool:
-        """Labels the matmuls of earlier steps that this one uses unsafely, and says if any is new."""
-        new = collections.Counter[_Step]()
-        for product, use in walker.unsafe:
-            step = steps[product]
-            for path, label in by_use.labels_for(step.op.site, product.path, use, ()):
-                labels = step.labels.setdefault(path[1:], [])
-                if step is not last and label not in labels:
-                    labels.append(label)
-                    new[step] += 1
-        return bool(new)
-
-    def _again(self, step: _Step, done: dict[_Step, Any]) -> list[Value] | None:
-        """Returns a step's results with its matmuls as they are labelled now, if they can be had."""
-        if step not in done:
-            operands = [
-                x if isinstance(x, Value) else (self._again(x[0], done) or {x[1]: None})[x[1]]
-                for x in step.operands
-            ]
-            if any(x is None or _jax.is_deleted(x.data) for x in operands):
-                misses.warn(
-                    "A matmul's result must not be rounded here, but an array that it was made from "
-                    "has been deleted or donated. Run this block under jax.jit."
-                )
-                return None
-            eqn = by_use.labelled_eqn(step.eqn, step.labels)
-            site = step.op.site.descend(eqn.source_info.name_stack.stack)
-            _jax.forget_results(eqn.params)
-            done[step] = self._caster.apply(Op(eqn.primitive, eqn.params, operands, site))
-        return done[step]
-
     def _note(self, array: Any, memory: _Memory) -> _Memory:
-        if isinstance(array, jax.Array) and array.dtype in CASTABLE:
-            key, known = id(array), self._known
-            known[key] = weakref.ref(array, lambda _: known.pop(key, None)), memory
-        return memory
+        """Returns what is known of an array, which is `memory` from now on if nothing was."""
+        if not isinstance(array, jax.Array) or array.dtype not in CASTABLE:
+            return memory
+        key, known = id(array), self._known
+        return known.setdefault(key, (weakref.ref(array, lambda _: known.pop(key, None)), memory))[
+            1
+        ]
+
+
+RECENT = _Recent()
+
+
+def _operand(value: Value, memory: _Memory, wanted: set[Product]) -> Value | tuple[_Step, int]:
+    if memory.made and not wanted.isdisjoint(memory.steps):
+        return memory.made
+    if memory.made or isinstance(value.data, np.ndarray):
+        # A copy forgets its own steps, and the program cannot change it.
+        return Value(value.data.copy(), value.aval, value.past)
+    return value
+
+
+def _labelled(steps: dict[Product, _Step], walker: roundings.Roundings) -> bool:
+    """Labels the matmuls of earlier steps that an op uses unsafely. Says if any label is new."""
+    before = _count(steps.values())
+    for product, use in walker.unsafe:
+        if step := steps.get(product):
+            for path, label in by_use.labels_for(step.site, product.path, use, ()):
+                if label not in (labels := step.labels.setdefault(path[1:], [])):
+                    labels.append(label)
+    return _count(steps.values()) > before
 
 
 def _is_followed(op: Op, reads_product: bool) -> bool:
     """Returns whether an op can run again, and may make, pass on or use a product or a norm."""
-    if not any(value.dtype in CASTABLE for value in op.operands):
+    # An optimizer's state would keep the steps of many gradients.
+    backward = op.site.differentiated and any(
+        x.name == "transpose" for x in _jax.name_stack().stack
+    )
+    if backward or not op.site.policy.by_use or not any(x.dtype in CASTABLE for x in op.operands):
         return False
     if safety.kind_of(op) != safety.CALL or op.primitive.name == _jax.CUSTOM_JVP:
         return True

@@ -145,7 +145,7 @@ class Site(NamedTuple):
             if isinstance(name, Mark):
                 site = site._replace(handled=name)
             elif isinstance(name, Change):
-                rules = {
+                rules: Any = {
                     x: strongest((getattr(site, x), name.fields.get(x))) for x in ("use", "feeds")
                 }
                 site = site._replace(**name.fields | rules)

@@ -33,7 +33,7 @@ def are_constant(plan: Plan, queries: Axis, keys: Axis) -> bool:
         found = list(map(slope, eqn.invars, operands))
         if eqn.primitive.name == "iota":
             dim = results[0][eqn.params["dimension"]]
-            result = 0 if along.isdisjoint(dim) else 1 if len(dim) == 1 else None
+            result: float | None = 0 if along.isdisjoint(dim) else 1 if len(dim) == 1 else None
         else:
             result = None if None in found else _slope(eqn, found)
         if result is not None and (not result or eqn.outvars[0].aval.dtype.itemsize >= 4):

@@ -39,7 +39,7 @@ class Shown(NamedTuple):
     """What is known of one value.
 
     Attributes:
-        origins: The arrays, of its own size, that it is an elementwise function or a move of.
+        origins: The arrays that it is an elementwise function or a move of.
         products: The matmuls that it derives from with none in between, less earlier layers'.
         linear: Those that have only been moved, added or scaled since.
         squares: The origins of which it is a power.
@@ -94,7 +94,8 @@ class Roundings(_jax.Walker[Shown]):
             return [self._multiply(here, operands, products)._replace(origins=next(fresh).origins)]
         if entry.traits & safety.RANKS:
             return list(fresh)
-        if entry.kind not in safety.CHEAP_KINDS and not entry.traits & _PASS:
+        passes = entry.traits & _PASS or eqn.primitive.name == _jax.CUSTOM_JVP  # If it is eager.
+        if entry.kind not in safety.CHEAP_KINDS and not passes:
             for product in products if eqn.outvars else ():
                 product.fed = True
             return list(fresh)
@@ -133,7 +134,10 @@ class Roundings(_jax.Walker[Shown]):
     def _uses(self, eqn: Eqn, operands: Sequence[Shown]) -> Iterator[tuple[Product, uses.Use]]:
         if eqn.primitive.name in ("add", "sub"):
             for cross, norms in operands, operands[::-1]:
-                yield from ((x, uses.DISTANCE) for x in cross.linear if x.origins & norms.norms)
+                terms = frozenset(x for x in cross.linear if x.origins & norms.norms)
+                yield from self.needs(
+                    uses.DISTANCE, Shown(products=terms), size_of(eqn.outvars[0].aval)
+                )
         for atom, shown in zip(eqn.invars[: eqn.params.get("num_keys")], operands, strict=False):
             if shown.products and (use := _use(eqn, atom, shown)):
                 yield from self.needs(use, shown, size_of(atom.aval))
@@ -176,7 +180,8 @@ def _after(
     if len(products) > 1:
         last = max(product.layer for product in products)
         products = frozenset(x for x in products if x.layer == last or not x.fed)
-    origins = _NONE.union(*(x.origins for x, n in zip(operands, sizes, strict=True) if n == size))
+    alike = [x for x, n in zip(operands, sizes, strict=True) if n == size]
+    origins = _NONE.union(*(x.origins for x in (operands if entry.kind == safety.MOVE else alike)))
     scales = name in ("mul", "div", "dot_general")
     squares = _NONE
     if entry.traits & safety.POWER or (scales and operands[0].origins == operands[1].origins):
@@ -185,10 +190,10 @@ def _after(
     if entry.kind in safety.LINEAR_KINDS or entry.traits & (safety.UPDATES | safety.POWER):
         terms = operands
     elif name == "sqrt" or (scales and 1 in sizes):  # A norm may be rooted and squared again.
-        terms = [x for x, n in zip(operands, sizes, strict=True) if n == size]
+        terms = alike
     norms = _NONE.union(*(x.norms for x in terms))
     if entry.kind == safety.REDUCTION and entry.traits & safety.SUMS:
-        norms = operands[0].squares
+        norms, terms = operands[0].squares, operands
     elif name == "dot_general" and size < sizes[0]:
         norms, squares = squares, _NONE
     keeps = entry.kind in (safety.MOVE, safety.REPEAT, safety.CAST) or scales or name == "select_n"
@@ -196,7 +201,7 @@ def _after(
         origins if len(origins) <= _ORIGINS else _NONE,
         products,
         _NONE.union(*(x.linear for x in terms)) & products,
-        squares.union(*(x.squares for x in terms)),
+        squares.union(*(x.squares for x in terms if entry.kind != safety.REDUCTION)),
         norms,
         bool(entry.traits & safety.EXP) or (keeps and any(x.exponential for x in operands)),
     )

@@ -68,7 +68,7 @@ def summarise_eqn(eqn: Eqn) -> Summary:
 
 
 def traits_of(eqn: Eqn) -> int:
-    """Returns the traits of an op's primitive, or for a call of those inside, as far as is known."""
+    """Returns the traits of an op's primitive, or of those inside a call."""
     entry = safety.lookup(eqn.primitive.name)
     traits = entry.traits
     for body in _jax.bodies(eqn) if entry.kind == safety.CALL else ():
@@ -93,7 +93,7 @@ def dot_sizes(eqn: Eqn) -> tuple[int, int, int]:
 
 
 def is_product(eqn: Eqn) -> bool:
-    """Returns whether an op is a matmul of floats, rather than a scaling or a sum written as one."""
+    """Returns whether an op is a matmul of floats, and not a scaling or a sum written as one."""
     if safety.kind_of(eqn) != safety.MATMUL or dtype_of(eqn.outvars[0].aval) not in CASTABLE:
         return False
     if eqn.primitive.name != "dot_general":

@@ -59,9 +59,10 @@ class Recorder(pe.DynamicJaxprTrace):
         for eqn in eqns if depth else ():
             info = eqn.source_info
             eqn.source_info = info.replace(name_stack=relative[id(info.name_stack)])
-        for tracer in [ref() for ref in self._made]:
-            if tracer is not None:
-                tracer.parent = tracer = None  # Or each would keep its ancestors alive.
+        for ref in self._made:
+            if (tracer := ref()) is not None:
+                tracer.parent = None  # Or each would keep its ancestors alive.
+        tracer = None
         held = {id(x): x for ref in self._made if (x := ref()) is not None}
         first = [held.pop(id(x)) for x in results if id(x) in held]
         tracers = [*first, *held.values()]
@@ -72,8 +73,10 @@ class Recorder(pe.DynamicJaxprTrace):
         self._made.append(weakref.ref(tracer))
         return tracer
 
-    def _new_const(self, *args: Any) -> Any:  # type: ignore[override]
-        tracer = super()._new_const(*args)
+    def _new_const(self, aval: Any, array: Any, *args: Any) -> Any:  # type: ignore[override]
+        if type(array) is pe.DynamicJaxprTracer and isinstance(array.val, core.Literal):
+            array = array.val.val  # So that the passes can read it.
+        tracer = super()._new_const(aval, array, *args)
         self._made.append(weakref.ref(tracer))
         return tracer
 
@@ -111,7 +114,7 @@ class Recorder(pe.DynamicJaxprTrace):
 
     @contextlib.contextmanager
     def _tracing_now(self, rule: Any) -> Any:
-        """Yields whether a rule would run now without the block. It may read a changing variable."""
+        """Yields whether a rule would run now without the block. It may read a variable."""
         trace = self.parent_trace
         while trace is not None and type(trace) is not pe.DynamicJaxprTrace:
             if isinstance(trace, (ad.JVPTrace, ad.LinearizeTrace)):
@@ -131,7 +134,7 @@ def _params(results: Sequence[Any]) -> dict[str, Any]:
 def _may_move(array: Any) -> bool:
     while isinstance(array, pe.DynamicJaxprTracer) and array.get_const() is not None:
         array = array.get_const()
-    return isinstance(array, core.Tracer) and jnp.issubdtype(array.aval.dtype, jnp.inexact)
+    return isinstance(array, core.Tracer) and jnp.issubdtype(jax.typeof(array).dtype, jnp.inexact)
 
 
 class _Result(pe.DynamicJaxprTracer):
@@ -143,7 +146,7 @@ class _Result(pe.DynamicJaxprTracer):
         return getattr(_array_of(self), name)
 
 
-_array_of = pe.DynamicJaxprTracer.val.__get__  # type: ignore[attr-defined,misc]
+_array_of = vars(pe.DynamicJaxprTracer)["val"].__get__
 dtypes.register_canonicalize_value_handler(_Result, _array_of)  # So no op is ever bound on one.
 
 

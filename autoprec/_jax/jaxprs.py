@@ -27,7 +27,7 @@ from jax.extend.core import (
 
 from autoprec._jax import source
 from autoprec._jax.ops import CUSTOM_JVP, JIT
-from autoprec._jax.types import AnyJaxpr, Atom, Aval, Eqn
+from autoprec._jax.types import AnyJaxpr, Atom, Eqn
 
 Apply = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
 
@@ -311,23 +311,26 @@ def inlined(
     return closed_jaxpr(constants, inputs, outputs, eqns)
 
 
-def structure(jaxpr: Any) -> Hashable:
-    """Returns a key that is equal for jaxprs of the same ops. It leaves out derivative rules."""
+def structure(jaxpr: AnyJaxpr, what: Callable[[Eqn], Hashable] | None = None) -> Hashable:
+    """Returns a key that is equal for jaxprs of the same ops, given a key for each op.
+
+    By default that is its primitive and its parameters, leaving out any derivative rule.
+    """
     numbers: dict[Var, int] = {}
 
-    def name(atom: Any) -> Hashable:
+    def name(atom: Atom) -> Hashable:
         if isinstance(atom, Literal):
             return np.asarray(atom.val).tobytes(), atom.aval
         return numbers.setdefault(atom, len(numbers)), atom.aval
 
-    def what(eqn: JaxprEqn) -> Hashable:
+    def plainly(eqn: Eqn) -> Hashable:
         if eqn.primitive.name == CUSTOM_JVP:
             return structure(eqn.params["call_jaxpr"])
         return eqn.primitive, *eqn.params.items()
 
     jaxpr, _ = split_closed(jaxpr)
     inputs = tuple(map(name, jaxpr.invars))
-    eqns = tuple((what(eqn), *map(name, (*eqn.invars, *eqn.outvars))) for eqn in jaxpr.eqns)
+    eqns = tuple(((what or plainly)(x), *map(name, (*x.invars, *x.outvars))) for x in jaxpr.eqns)
     return inputs, eqns, tuple(map(name, jaxpr.outvars))
 
 
@@ -363,17 +366,12 @@ def linearized(fn: Callable[..., Any], avals: Sequence[Any], moving: Sequence[bo
 
 
 def equation(
-    primitive: Primitive, params: Any, operands: Sequence[Aval], results: Sequence[Aval]
+    primitive: Primitive, params: Any, operands: Sequence[Any], results: Sequence[Any]
 ) -> Eqn:
-    """Returns an equation, with new variables of these types, for an op that has been bound."""
+    """Returns an equation, with new variables, for an op that has been bound on these values."""
     where = source.SourceInfo(None, source.NO_NAMES)
-    invars, outvars = ([Var(aval) for aval in avals] for avals in (operands, results))
+    invars, outvars = ([Var(x.aval) for x in values] for values in (operands, results))
     return core.new_jaxpr_eqn(invars, outvars, primitive, params, core.no_effects, where)
-
-
-def emptied(eqn: JaxprEqn) -> JaxprEqn:
-    """Returns an equation that holds no variables or traceback, and so can stay in a cache."""
-    return JaxprEqn([], [], eqn.primitive, eqn.params, eqn.effects, None, eqn.ctx)  # type: ignore[arg-type]
 
 
 def behind_loop_test(params: dict[str, Any]) -> tuple[Jaxpr, Jaxpr]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax import dtypes, lax
+from jax import lax
 from jax._src import ad_util, config, core, dispatch, sharding_impls
 from jax._src.interpreters import mlir
 from jax._src.interpreters import partial_eval as pe
@@ -116,7 +116,9 @@ def known_array(value: Any) -> Any:
         return None
     aval = jax.typeof(value)
     return (
-        None if any(aval.sharding.spec) or dtypes.issubdtype(aval.dtype, dtypes.extended) else value
+        None
+        if any(aval.sharding.spec) or jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
+        else value
     )
 
 

@@ -8,8 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 from jax._src import literals
-from jax._src.interpreters import partial_eval as pe
-from jax.extend.core import Literal, Primitive, primitives
+from jax.extend.core import Primitive, primitives
 
 from autoprec._jax.traces import current_trace
 
@@ -36,20 +35,6 @@ def convert(array: Any, dtype: np.dtype, weak_type: bool) -> Any:
     return lax.convert_element_type_p.bind(
         array, new_dtype=dtype, weak_type=weak_type, sharding=None
     )
-
-
-def known_scalar(value: Any) -> Any:
-    """Returns a Python or NumPy number, or the literal that a tracer stands for; else None."""
-    value = getattr(value, "val", None) if isinstance(value, pe.DynamicJaxprTracer) else value
-    value = value.val if isinstance(value, Literal) else value
-    is_number = isinstance(value, (int, float, np.generic, np.ndarray, literals.TypedNdArray))
-    return (
-        value if is_number and not np.shape(value) and np.asarray(value).dtype.kind != "c" else None
-    )
-
-
-def literal(value: Any, aval: Any) -> Literal:
-    return Literal(literals.TypedNdArray(np.asarray(value), aval=aval), aval)
 
 
 def is_deleted(array: Any) -> bool:

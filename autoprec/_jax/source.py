@@ -8,7 +8,8 @@ import jax
 from jax._src import source_info_util
 
 SourceInfo = source_info_util.SourceInfo
-NO_NAMES = source_info_util.NameStack()
+NameStack = source_info_util.NameStack
+NO_NAMES = NameStack()
 JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep

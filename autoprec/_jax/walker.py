@@ -96,7 +96,7 @@ class Walker(Generic[Fact]):
     def call(
         self, eqn: Eqn, operands: Sequence[Fact], path: Path
     ) -> tuple[list[Fact], list[list[Fact]]] | None:
-        """Returns the facts of a call's results, and of each body's inputs; None if it is opaque."""
+        """Returns the facts of a call's results, and of each body's inputs, if it has any."""
         operands, given, returned = list(operands), [], []
         for body in entered(eqn):
             carried = [body.operands[i] for i in body.carries] if body.returns else []

@@ -81,7 +81,7 @@ def labelled(closed: AnyJaxpr, labels: Labels) -> AnyJaxpr:
 
 
 def labelled_eqn(eqn: Eqn, labels: Labels) -> Eqn:
-    """Returns an equation with the scopes for itself, at the empty path, and for those inside it."""
+    """Returns an equation with its own scopes, at the empty path, and those inside it."""
     inside = tuple((path, tuple(scopes)) for path, scopes in labels.items() if path)
     if inside:
         key = tuple((path, tuple(map(id, scopes))) for path, scopes in inside)

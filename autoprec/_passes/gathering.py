@@ -61,7 +61,7 @@ def _narrowed(program: Program, weight: Atom, reader: Eqn, dtype: np.dtype) -> E
 
     def run(operands: list[Value]) -> list[Value]:
         with in_rewrite(scope, marks.REPLACED):
-            array = _spread(found.fragment, dtype, reduce_dtype, operands[0].read(F32))
+            array = _spread(found, dtype, reduce_dtype, operands[0].read(F32))
         return [Value(array, weight.aval)]
 
     return replacement(reader, [shard], [Var(weight.aval)], Replacement(run, stores=dtype))

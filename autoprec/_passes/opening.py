@@ -50,7 +50,7 @@ def open_calls(program: Program) -> Program:
                 return expression(eqn)
             if eqn.primitive.name == _jax.CHECKPOINT:
                 scope = change("checkpoint", checkpointed=True)
-                scope.opened = _jax.emptied(eqn)  # type: ignore[attr-defined]
+                scope.opened = eqn  # type: ignore[attr-defined]
                 eqn.source_info.name_stack = eqn.source_info.name_stack.extend(scope)
             return _opened(eqn)
 
@@ -176,8 +176,7 @@ def _checkpoint_of(eqn: Eqn) -> Change | None:
 
 def _closed(program: Program, group: Sequence[Eqn], outputs: set[Var]) -> Eqn:
     scope: Any = _checkpoint_of(group[0])
-    names, inside = group[0].source_info.name_stack, set(group)
-    depth = next(i for i, entry in enumerate(names.stack) if entry.name is scope)
+    inside = set(group)
     made = [var for eqn in group for var in eqn.outvars]
     results = [v for v in made if v in outputs or not inside.issuperset(program.readers[v])]
     read = (var for eqn in group for var in _jax.variables(eqn.invars))
@@ -185,14 +184,13 @@ def _closed(program: Program, group: Sequence[Eqn], outputs: set[Var]) -> Eqn:
 
     def within(eqn: Eqn) -> Eqn:
         info = eqn.source_info
-        return eqn.replace(
-            source_info=_jax.SourceInfo(info.traceback, info.name_stack[depth + 1 :])
-        )
+        names = tuple(entry for entry in info.name_stack.stack if entry.name is not scope)
+        return eqn.replace(source_info=_jax.SourceInfo(info.traceback, _jax.NameStack(names)))
 
     body = _jax.assemble(operands, results, list(map(within, group)))
     params = scope.opened.params
     params = params | {"jaxpr": body, "prevent_cse": bool(np.any(params["prevent_cse"]))}
-    info = _jax.SourceInfo(group[0].source_info.traceback, names[:depth])
+    info = _jax.SourceInfo(group[0].source_info.traceback, _jax.NO_NAMES)
     call = scope.opened.replace(operands, results, params=params, source_info=info)
-    call.source_info = Placed(call, program.site.descend(names.stack[:depth]))
+    call.source_info = Placed(call, program.site)
     return call

@@ -135,6 +135,12 @@ class Program:
         return {eqn: i for i, eqn in enumerate(self.eqns)}
 
     @functools.cached_property
+    def before_matmuls(self) -> set[Eqn]:
+        """The matmuls, and the ops that they need."""
+        products = [var for eqn in self.eqns if summaries.is_product(eqn) for var in eqn.outvars]
+        return set(_jax.needed(self.eqns, products))
+
+    @functools.cached_property
     def _matmuls(self) -> dict[Eqn, Any]:
         return {}
 
@@ -152,7 +158,7 @@ class Program:
         return self._matmuls[eqn]
 
     def operand_dtypes(self, eqn: Eqn) -> Sequence[np.dtype | None]:
-        """Returns the dtype in which an op's matmuls read each operand, if it has any that we cast."""
+        """Returns the dtype in which an op's matmuls read each operand, if we cast any."""
         if eqn.primitive is replacement_p:
             return eqn.params["how"].reads
         is_ours = safety.kind_of(eqn) == safety.MATMUL and not site_of(eqn).handled
@@ -160,7 +166,7 @@ class Program:
         return [format.operand_dtype] * 2 if format else []
 
     def with_eqns(self, eqns: Sequence[Eqn], copies: Mapping[Var, Atom] | None = None) -> Program:
-        """Returns it with other equations, less any dead ones. `copies` names each new variable's original."""
+        """Returns it with other equations, less dead ones, given each new variable's original."""
         inputs = _jax.split_closed(self.jaxpr)[0].invars
         jaxpr = _jax.closed_jaxpr(self.constants, inputs, self.outputs, eqns)
         new = {var: self.past(old) for var, old in (copies or {}).items()}
@@ -201,13 +207,15 @@ class Program:
 
 
 def copied(eqns: Sequence[Eqn], renamed: Sequence[Var]) -> tuple[list[Eqn], dict[Var, Var]]:
-    """Returns the equations with a new variable for each of `renamed`, and the new by the old."""
+    """Returns the equations with a new variable for each of `renamed`, and the original of each."""
     new = {var: Var(var.aval) for var in renamed}
 
     def swap(atoms: Sequence[Atom]) -> list[Atom]:
         return [new.get(x, x) if isinstance(x, Var) else x for x in atoms]
 
-    return [eqn.replace(swap(eqn.invars), swap(eqn.outvars)) for eqn in eqns], new
+    return [eqn.replace(swap(eqn.invars), swap(eqn.outvars)) for eqn in eqns], {
+        copy: var for var, copy in new.items()
+    }
 
 
 def in_rewrite(scope: marks.Labels, mark: marks.Mark) -> Any:

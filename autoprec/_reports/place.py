@@ -117,7 +117,11 @@ class Place:
         """Yields the places of the ops that a rewrite replaced, which is bound under `stack`."""
 
         def named(stack: Sequence[Any]) -> list[Any]:
-            return [x for x in stack if _jax.is_scope(x) or isinstance(x.name, ModulePath)]
+            return [
+                x
+                for x in stack
+                if (_jax.is_scope(x) and type(x.name) is str) or isinstance(x.name, ModulePath)
+            ]
 
         outer = named(stack)
         outer = outer[: len(outer) - len(named(labels.here.stack))]

@@ -130,13 +130,13 @@ def _suffices(dtype: np.dtype, reads: Sequence[_Read], is_tied: bool) -> bool:
 
 
 def _takes_rows(eqn: Any) -> bool:
-    """Returns whether an op takes whole rows or columns of a matrix, at indices that it is given."""
+    """Returns whether an op takes whole rows or columns of a matrix, at given indices."""
     shape, sizes = eqn.invars[0].aval.shape, eqn.params.get("slice_sizes", ())
     return len(shape) == 2 and any(size == whole for size, whole in zip(sizes, shape, strict=False))
 
 
 class _Reader(_jax.Walker[_Held]):
-    """Notes each op that reads a parameter. One that a loop carries or a branch returns is read."""
+    """Notes each op that reads a parameter, which a loop that carries it does too."""
 
     def __init__(self) -> None:
         self.reads: dict[int, list[_Read]] = collections.defaultdict(list)

@@ -158,7 +158,11 @@ def failure(seed):
 
         return jax.jit(second if program["second"] else first)(x, p)
 
-    actual, expected = run(True), run(False)
+    return mismatch(run(True), run(False), program)
+
+
+def mismatch(actual, expected, program):
+    """Returns which of some matrices differs in a row, or ""."""
     for name, want in expected.items():
         if not np.isfinite(actual[name])[np.isfinite(want)].all():
             return f"{name} is not finite: {program}"
@@ -173,14 +177,18 @@ def failure(seed):
     return ""
 
 
-if __name__ == "__main__":
-    seeds, failed = range(*map(int, sys.argv[1:])), 0
+def main(failure, seeds):
+    failed = 0
     for seed in seeds:
         if problem := failure(seed):
             print(seed, problem, flush=True)
             failed += 1
-        if seed % 50 == 0:
+        if seed % 100 == 0:
             jax.clear_caches()
             print(f"seed {seed}", file=sys.stderr, flush=True)
     print(f"{failed} of {len(seeds)} programs failed")
     sys.exit(bool(failed))
+
+
+if __name__ == "__main__":
+    main(failure, range(*map(int, sys.argv[1:])))

@@ -97,8 +97,12 @@ def find(program: Program, last: Eqn, mix: Eqn, weights: Var, values: Atom) -> A
             if (maker := program.maker(var)) and _is_light(program, maker, size_of(weights.aval)):
                 eqns.add(maker)
                 pending += _jax.variables(maker.invars)
+    # Weights that are merely returned may be dropped. Those that another layer reads are needed.
+    others = (op for eqn in later[:-1] for x in eqn.outvars for op in program.readers[x])
+    needed = any(op not in eqns and op in program.before_matmuls for op in others)
     # What was made of the whole scores, such as a threshold, would not fit a block's.
-    obstacle = "" if outside.isdisjoint(sides) else "another op reads its scores or weights whole"
+    whole = (needed and site_of(last).policy.attention == "auto") or not outside.isdisjoint(sides)
+    obstacle = "another op reads its scores or weights whole" * whole
     return Attention(sorted(eqns, key=program.order.__getitem__), first, sides, obstacle)
 
 
@@ -116,7 +120,7 @@ def normalises(eqns: Sequence[Eqn]) -> bool:
 
 
 def _behind(program: Program, weights: Var) -> list[Eqn]:
-    """Returns the ops on the way to the weights whose results are about as large, up to a matmul."""
+    """Returns the ops that lead to the weights and are about as large, up to a matmul."""
     found, pending, least = set[Eqn](), [weights], size_of(weights.aval) // 64
     while pending:
         var = pending.pop()

@@ -98,7 +98,7 @@ class Masks:
             return Band(first, end, full=True, plain=True)
 
         def evaluated(block: Block) -> tuple[jax.Array, jax.Array]:
-            """Returns where keys are seen, and whether the biases do nothing but hide the others."""
+            """Returns which keys are seen, and whether the biases only hide the others."""
             offsets = [self._offset(term, None, block) for term in biases]
             shown = [bound(None, self._order, block) == shows for bound, shows in bounds]
             seen = functools.reduce(operator.and_, shown + [~(x <= MASKED) for x in offsets])
@@ -160,14 +160,14 @@ def _bound(roles: Roles, term: Term) -> Operand | None:
             name == "ne" and isinstance(eqn.invars[1], Literal) and not np.any(eqn.invars[1].val)
         )
         passes = nonzero or safety.has(eqn, MOVES) or name == "convert_element_type"
-        if (name == "and" and eqn.outvars[0].aval.dtype == bool and any(found)) or (
+        if (name == "and" and _jax.dtype_of(eqn.outvars[0].aval) == np.bool_ and any(found)) or (
             passes and found[0]
         ):
             loose.update(eqn.outvars)
     if not term.shows or term.atom not in loose:
         return None
     read = (x for var in loose for x in roles.makers[var].invars)
-    assumed = list({x for x in read if not roles.constant(x) and x not in loose})
+    assumed: list[Any] = list({x for x in read if not roles.constant(x) and x not in loose})
     part = _jax.assemble([*jaxpr.constvars, *assumed], [term.atom], jaxpr.eqns)
 
     def loosened(*_: Any) -> list[Any]:

@@ -69,10 +69,10 @@ def fuse(program: Program) -> Program:
             plan: _Fused | str | None = _written(site.policy, found.obstacle)
         else:
             cut = fragments.cut(program, found.eqns, last.outvars)
-            arrays = (program.constants.get(x) if x in found.sides else None for x in cut.sources)
-            arrays = map(_jax.known_array, arrays)
+            sides = (x in found.sides and program.constants.get(x) for x in cut.written.invars)
+            arrays = [None if x is False else _jax.known_array(x) for x in sides]
             known = tuple((i, _Known(x)) for i, x in enumerate(arrays) if x is not None)
-            plan = _plan(cut.fragment, known, found.obstacle, site.policy)
+            plan = _plan(cut, known, found.obstacle, site.policy)
         if isinstance(plan, _Fused):
             scope = cut.scope("attention", plan.reason)
             changed[last] = cut.replaced(last.outvars, scope, plan.run, plan.dtype)
@@ -87,7 +87,7 @@ def fuse(program: Program) -> Program:
 
 
 def _wanted(site: Site) -> bool:
-    """A derivative rule's tangents must stay linear. A `jax.grad` inside the block gets a reason."""
+    """A rule's tangents must stay linear. A `jax.grad` inside the block gets a reason instead."""
     policy = site.policy
     if site.custom_rule or not site.region.custom_rules:
         return False
@@ -140,7 +140,7 @@ def _plan(
 
 
 def _route(roles: Roles, matmuls: Sequence[Any], wanted: Any) -> tuple[Route, np.dtype, str] | str:
-    """Returns the way to run an attention that can be cut into blocks, its dtype, and the reason."""
+    """Returns the way to run an attention, its result's dtype and the reason, or why not."""
     keys, rows = (math.prod(axis.size for axis in x) for x in (roles.keys, roles.rows))
     scores = math.prod(axis.size for axis in roles.axes)
     if wanted == "auto" and (min(keys, rows) < SHORTEST or scores < FEWEST_SCORES):

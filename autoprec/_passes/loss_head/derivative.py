@@ -74,6 +74,6 @@ def _outside_blocks(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 @jax.jit
 def _inner_product(grads: Sequence[Any], dots: Sequence[Any]) -> Any:
-    """A gradient of 0 stays 0 under any cotangent, such as that of a total divided by a count of 0."""
+    """A gradient of 0 stays 0 under any cotangent, as when a total is divided by a count of 0."""
     pairs = zip(grads, dots, strict=True)
     return sum(jnp.sum(jnp.where(g == 0, 0, g * x), dtype=F32) for g, x in pairs)

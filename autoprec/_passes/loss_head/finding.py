@@ -97,7 +97,8 @@ def follow(program: Program, dot: Eqn) -> Head:
             ends += eqn.outvars
         moving = [i for i, x in enumerate(eqn.invars) if isinstance(x, Var) and x in smooth]
         # The gradient of a mean can come from the forward pass, but not that of its logarithm.
-        if moving and (any(eqn.invars[i].aval.shape for i in moving) or is_linear(eqn, moving)):
+        linear = is_linear(eqn, moving) and smooth.issuperset(derived.intersection(operands))
+        if moving and (linear or any(eqn.invars[i].aval.shape for i in moving)):
             smooth.update(filter(_is_float, eqn.outvars))
             ends += [x for x in eqn.outvars if _is_float(x) and not x.aval.shape]
         if not all(map(head.is_large, eqn.outvars)):
@@ -128,7 +129,7 @@ def with_sides(program: Program, head: Head) -> list[Eqn]:
             teachers.update(dict.fromkeys(eqn.outvars, eqn))
     # The rest of a large side is made in chunks only if no large array is needed to make it.
     light: set[Var] = set(teachers)
-    for eqn in _jax.needed(program.eqns, [x for eqn in head.eqns[1:] for x in eqn.invars]):
+    for eqn in _jax.needed(program.eqns, [x for op in head.eqns[1:] for x in op.invars]):
         if may_hold(eqn) and safety.kind_of(eqn) != safety.REDUCTION:
             atoms = _jax.variables(eqn.invars)
             whole = any(map(head.is_large, eqn.outvars))

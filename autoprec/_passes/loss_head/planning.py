@@ -56,27 +56,22 @@ def _chunked(program: Program, logits: Var) -> Program | str:
     if not isinstance(result, str) or head.obstacle or not slices:
         return result
     # Each slice has rows of its own, so it becomes a head of its own.
-    for eqn in reversed(slices):
+    parts = [logits]
+    for eqn in slices:
         path = _jax.needed(head.eqns, eqn.invars)
-        path, new = copied(path, [var for op in path for var in op.outvars])
-        at = program.order[program.makers[eqn.outvars[0]]]
-        eqns = [
-            *program.eqns[:at],
-            *path,
-            eqn.replace([new[eqn.invars[0]]]),
-            *program.eqns[at + 1 :],
-        ]
-        program = program.with_eqns(eqns, {copy: var for var, copy in new.items()})
-        part = finding.follow(program, path[0])
-        if part.obstacle or isinstance(chunked := _replaced(program, part), str):
-            return result
-        program = chunked
-    rest = logits in program.makers and finding.follow(program, program.makers[logits])
-    if not rest or not rest.is_scored:
-        return program
-    return (
-        result if isinstance(chunked := rest.obstacle or _replaced(program, rest), str) else chunked
-    )
+        path, new = copied([*path, eqn], [var for op in path for var in op.outvars])
+        eqns = [x for op in program.eqns for x in (path if op is eqn else [op])]
+        program = program.with_eqns(eqns, new)
+        parts.append(path[0].outvars[0])
+    for part in reversed(parts):
+        if (
+            part in program.makers
+            and (head := finding.follow(program, program.makers[part])).is_scored
+        ):
+            if isinstance(chunked := head.obstacle or _replaced(program, head), str):
+                return result
+            program = chunked
+    return program
 
 
 def _replaced(program: Program, head: Head) -> Program | str:
@@ -94,7 +89,7 @@ def _replaced(program: Program, head: Head) -> Program | str:
     if not results:
         return finding.ESCAPES
     found = fragments.cut(program, eqns, results)
-    plan = _plan(found.fragment, eqns.index(head.dot), bool(shared))
+    plan = _plan(found, eqns.index(head.dot), bool(shared))
     if isinstance(plan, str):
         return plan
     new = found.replaced([*results, *shared], found.scope(NAME, plan[1]), plan[0])
@@ -112,7 +107,7 @@ def _replaced(program: Program, head: Head) -> Program | str:
     ordered = _with_inserted(rest, new)
     if ordered is None:
         return "what is made of its logits comes back to them"
-    return program.with_eqns(ordered, {copy: var for var, copy in renamed.items()})
+    return program.with_eqns(ordered, renamed)
 
 
 def _with_inserted(eqns: Sequence[Eqn], new: Eqn) -> list[Eqn] | None:

@@ -168,23 +168,23 @@ class _Chains:
         narrow = site.policy.activation_dtype if narrows else F32
         copies, key = self._operands[var], (dtype, narrow, _recomputes(site))
         link = self._links.get(var)
-        if key in copies or not link or var.aval.dtype not in CASTABLE or site.differentiated:
+        if key in copies or not link or dtype_of(var.aval) not in CASTABLE or site.differentiated:
             return copies.get(key, var)
         recomputes = _recomputes(site) and link.saves
         if recomputes or narrow != F32:
             found = self._cut([var])
-            narrowed = narrow != F32 and narrowing.narrowable(found.fragment)
+            narrowed = narrow != F32 and narrowing.narrowable(found)
             if recomputes or narrowed:
                 results = Var(var.aval), Var(var.aval)
                 copies[key] = results[1]
                 self.eqns.append(plans.chain(found, results, dtype, narrow, recompute=recomputes))
                 self.originals.update(dict.fromkeys(results, var))
-                if not narrowed and len(found.eqns[-1].outvars) == 1:
+                if not narrowed and len(found.written.eqns[-1].outvars) == 1:
                     self._uncast[var] = self.eqns[-1]
                 if recomputes:
                     self._count(found)
                 else:
-                    self._uses.update(x for eqn in found.eqns for x in eqn.outvars)
+                    self._uses.update(x for eqn in found.written.eqns for x in eqn.outvars)
         return copies.get(key, var)
 
     def _add_residual(self, eqn: Eqn, site: Site) -> bool:
@@ -206,7 +206,8 @@ class _Chains:
         # Otherwise a block's input would be differentiated twice, once for the block and once for
         # the skip connection. A sum saves nothing, so starting it from float32 costs no memory.
         for var in eqn.invars:
-            if var in self._uncast and self._links.pop(var, None):
+            if var in self._uncast and var in self._links:
+                del self._links[var]
                 chain = self._uncast[var]
                 self.replaced[chain] = None
                 self.replaced[self._program.makers[var]] = chain.replace(
@@ -214,7 +215,7 @@ class _Chains:
                 )
         return False
 
-    def _cut(self, results: Sequence[Var]) -> fragments.Found:
+    def _cut(self, results: Sequence[Var]) -> fragments.Fragment:
         program, pending, eqns = self._program, list(results), set[Eqn]()
         while pending:
             if (var := pending.pop()) in self._links and (eqn := program.makers[var]) not in eqns:
@@ -222,8 +223,8 @@ class _Chains:
                 pending += _jax.variables(eqn.invars)
         return fragments.cut(program, sorted(eqns, key=program.order.__getitem__), results)
 
-    def _count(self, found: fragments.Found) -> None:
-        inside = [var for eqn in found.eqns for var in eqn.outvars if var in self._links]
+    def _count(self, found: fragments.Fragment) -> None:
+        inside = [var for eqn in found.written.eqns for var in eqn.outvars if var in self._links]
         self._uses.update(inside)
         self._save([v for v in inside if self._uses[v] > _MAX_COPIES and self._links[v].sources])
 
@@ -304,7 +305,7 @@ def _is_free(site: Site) -> bool:
 
 
 def _recomputes(site: Site) -> bool:
-    """Returns whether a consumer's chains are computed again. They may pass through a float32 norm."""
+    """Returns whether a consumer's chains are computed again, even through a float32 module."""
     return _is_free(site) and site.policy.compute != "f32"
 
 

@@ -32,9 +32,7 @@ def narrowable(fragment: Fragment) -> set[JaxprEqn]:
     """Returns the safe ops that lead to no sensitive maths or decision, and follow no reduction."""
     jaxpr = fragment.jaxpr
     entries = {eqn: fragment.op(eqn).entry for eqn in jaxpr.eqns}
-    active = {
-        var for var, x in zip(jaxpr.invars, fragment.inputs, strict=True) if x.past.activation
-    }
+    active = {var for var, x in zip(jaxpr.invars, fragment.pasts, strict=True) if x.activation}
     after, before, found = set[Any](), set[Any](), set[JaxprEqn]()
     for eqn, entry in entries.items():
         operands = _jax.variables(eqn.invars)
@@ -64,7 +62,7 @@ def run(fragment: Fragment, narrow: set[JaxprEqn], dtype: np.dtype, *arrays: Any
                 op = op._replace(operands=_broadcast(operands))
         return fragment.caster.emit(op, mark, dtype, op.result_avals())
 
-    inputs = [Value(x, i.aval, i.past) for x, i in zip(arrays, fragment.inputs, strict=True)]
+    inputs = list(map(Value, arrays, (var.aval for var in fragment.jaxpr.invars), fragment.pasts))
     return [value.data for value in _jax.evaluate(fragment.jaxpr, inputs, apply, constant=Value)]
 
 

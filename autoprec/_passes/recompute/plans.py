@@ -12,7 +12,7 @@ from autoprec import _jax
 from autoprec._cast import marks
 from autoprec._cast.values import Value, cast
 from autoprec._jax import Eqn
-from autoprec._passes.fragments import Found, Fragment
+from autoprec._passes.fragments import Fragment
 from autoprec._passes.program import Replacement, in_rewrite, named_jit, replacement
 from autoprec._passes.recompute import derivative, narrowing, peepholes
 from autoprec._passes.recompute.derivative import Chain
@@ -37,7 +37,7 @@ class _Plan(NamedTuple):
 
 
 def chain(
-    found: Found,
+    found: Fragment,
     results: Sequence[Var],
     dtype: np.dtype | None,
     narrow: np.dtype,
@@ -59,7 +59,7 @@ def chain(
 
     def run(operands: list[Value]) -> list[Value]:
         stored = tuple(value.stored_dtype for value in operands)
-        plan = _plan(found.fragment, stored, dtype, narrow, recompute)
+        plan = _plan(found, stored, dtype, narrow, recompute)
         with in_rewrite(scope, marks.RECOMPUTE):
             arrays = [x.share(x.stored_dtype) if x.dtype in CASTABLE else x.data for x in operands]
             out, saved = plan.run(*arrays)
@@ -68,7 +68,7 @@ def chain(
             values[-1] = Rebuildable(out[-1], results[-1].aval, plan.rebuilds, (arrays, saved))
         return values
 
-    return replacement(found.eqns[-1], found.sources, results, Replacement(run))
+    return replacement(found.written.eqns[-1], found.written.invars, results, Replacement(run))
 
 
 @_jax.cache
@@ -84,8 +84,9 @@ def _plan(
             return [result, cast(result, dtype)], []  # type: ignore[arg-type]
 
         return _Plan(named_jit(run, "narrow_activations"))
-    pairs = list(zip(fragment.inputs, stored, strict=True))
-    products = [x.past.activation and dtype in NARROW for x, dtype in pairs]
+    products = [
+        x.activation and own in NARROW for x, own in zip(fragment.pasts, stored, strict=True)
+    ]
 
     @functools.cache
     def cast_for(*avals: Any) -> Chain:
@@ -96,6 +97,7 @@ def _plan(
         found = cast_for(*map(jax.typeof, arrays))
         return derivative.recomputing(found, found.rebuilding if rebuilds else None)(*arrays)
 
-    avals = (x.aval if dtype is None else x.aval.update(dtype=dtype) for x, dtype in pairs)
+    pairs = zip(fragment.jaxpr.invars, stored, strict=True)
+    avals = (var.aval.update(dtype=own) for var, own in pairs)
     rebuilds = cast_for(*avals).rebuilding if narrow in NARROW else None
     return _Plan(named_jit(recomputed, "recompute"), rebuilds)

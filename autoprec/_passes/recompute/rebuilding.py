@@ -35,7 +35,7 @@ class Rebuildable(Value):
 
 
 def matmul_of_chains(caster: Caster, eqn: Eqn) -> Eqn:
-    """Returns the equation of a matmul that rebuilds its operands, if it would save them as they are."""
+    """Returns a matmul that rebuilds its operands, if it would save them as they are."""
 
     def run(operands: list[Value]) -> list[Value]:
         op = Op.of(eqn, operands, site_of(eqn))
