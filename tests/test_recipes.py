@@ -1,4 +1,4 @@
-"""Each recipe in docs/contributing.md takes one file."""
+"""Each recipe in docs/contributing.md takes one file, and a pass a line in the list."""
 
 import os
 import pathlib
@@ -37,6 +37,9 @@ def test_the_recipes_work(tmp_path):
     assert len(files) == 3
     for path, code in [*files, ("tinynet.py", TINYNET)]:
         (tmp_path / path).write_text(code)
+    passes = tmp_path / "autoprec/_passes/__init__.py"
+    listed = passes.read_text().replace("    chains.recompute,", "    sum_first, chains.recompute,")
+    passes.write_text(f"from autoprec._passes.sum_first import sum_first\n{listed}")
     command, env = [sys.executable, "-c", CHECK], {**os.environ, "PYTHONPATH": str(tmp_path)}
     result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

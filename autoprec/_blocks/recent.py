@@ -24,7 +24,7 @@ from autoprec._facts import roundings, summaries
 from autoprec._facts.roundings import Product, Shown
 from autoprec._jax import Eqn, Path
 from autoprec._passes import by_use
-from autoprec._policy import safety
+from autoprec._policy import safety, uses
 from autoprec._policy.dtypes import CASTABLE
 
 _OPS = 32  # How many ops may lie between a matmul and its use.
@@ -170,7 +170,9 @@ def _labelled(steps: dict[Product, _Step], walker: roundings.Roundings) -> bool:
     """Labels the matmuls of earlier steps that an op uses unsafely. Says if any label is new."""
     before = _count(steps.values())
     for product, use in walker.unsafe:
-        if step := steps.get(product):
+        step = steps.get(product)
+        wide = step and not product.fed and by_use.is_last(product.path, step.site, 1, alone=True)
+        if step and not (wide and use.gets == uses.RESULT):
             for path, label in by_use.labels_for(step.site, product.path, use, ()):
                 if label not in (labels := step.labels.setdefault(path[1:], [])):
                     labels.append(label)

@@ -37,7 +37,7 @@ def widen(program: Program) -> Program:
         for shown, atom in zip(results, program.outputs, strict=True):
             unsafe |= dict.fromkeys(walker.needs(use, shown, size_of(atom.aval)), ())
     for product in walker.products.values():
-        if not product.fed and _is_last(product.path, site, mapped, len(walker.products) == 1):
+        if not product.fed and is_last(product.path, site, mapped, len(walker.products) == 1):
             unsafe[product, uses.LAST] = ()
     labels = collections.defaultdict(list)
     for (product, use), reader in unsafe.items():
@@ -99,7 +99,7 @@ def _site_at(top: Site, path: Path) -> Site:
     return top.descend([entry for eqn in path for entry in eqn.source_info.name_stack.stack])
 
 
-def _is_last(path: Path, top: Site, mapped: int, alone: bool) -> bool:
+def is_last(path: Path, top: Site, mapped: int, alone: bool) -> bool:
     """Returns whether a matmul that feeds no other is neither a gradient's nor a first trial."""
     site, eqn = _site_at(top, path), path[-1]
     matmul = Matmul(eqn.primitive, eqn.params, (eqn.invars[0].aval.shape, eqn.invars[1].aval.shape))
