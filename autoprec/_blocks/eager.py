@@ -18,6 +18,7 @@ from autoprec._cast.caster import Caster
 from autoprec._cast.op import Op
 from autoprec._cast.region import CURRENT, Site
 from autoprec._cast.values import Table, Value
+from autoprec._jax import Params
 from autoprec._policy.dtypes import F32, NARROW
 
 
@@ -41,7 +42,7 @@ class OpByOp(_jax.Interceptor):
         finally:  # JAX's caches can keep a trace alive, but must not keep its tracers.
             self.table.clear()
 
-    def intercept(self, primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
+    def intercept(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
         misses.saw_op()
         site = self.site()
         with self.below():

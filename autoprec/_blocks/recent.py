@@ -21,8 +21,8 @@ from autoprec._cast.op import Op
 from autoprec._cast.region import Site
 from autoprec._cast.values import Value
 from autoprec._facts import roundings, summaries
-from autoprec._facts.roundings import Product, Shown
-from autoprec._jax import Eqn, Path
+from autoprec._facts.roundings import Product, Rounding
+from autoprec._jax import Array, Eqn, Path
 from autoprec._passes import by_use
 from autoprec._policy import safety, uses
 from autoprec._policy.dtypes import CASTABLE
@@ -32,20 +32,20 @@ _LONG = 256  # A call of more ops than this is looked into only if it reads a ma
 
 
 @dataclasses.dataclass(eq=False)
-class _Step:
+class _Redo:
     """An op that can run again. An operand is a value, or a result of an earlier step."""
 
     caster: Caster
     site: Site
     eqn: Eqn
-    operands: "list[Value | tuple[_Step, int]]"
+    operands: "list[Value | tuple[_Redo, int]]"
     labels: dict[Path, list[str]] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def depth(self) -> int:
         return 1 + max((x[0].depth for x in self.operands if isinstance(x, tuple)), default=0)
 
-    def again(self, done: "dict[_Step, list[Value]]") -> list[Value]:
+    def again(self, done: "dict[_Redo, list[Value]]") -> list[Value]:
         """Returns its results, with each matmul as it is labelled now."""
         if self not in done:
             operands = [
@@ -75,14 +75,14 @@ class _Memory:
         newer: Its copy from a matmul that has been widened since.
     """
 
-    shown: Shown
-    made: tuple[_Step, int] | None = None
-    steps: dict[Product, _Step] = dataclasses.field(default_factory=dict)
+    shown: Rounding
+    made: tuple[_Redo, int] | None = None
+    steps: dict[Product, _Redo] = dataclasses.field(default_factory=dict)
     labels: int = 0
     newer: Value | None = None
 
 
-def _count(steps: Iterable[_Step]) -> int:
+def _count(steps: Iterable[_Redo]) -> int:
     return sum(len(labels) for step in set(steps) for labels in step.labels.values())
 
 
@@ -103,7 +103,7 @@ class _Recent(threading.local):
             if not self._blocks:
                 self._known.clear()
 
-    def newer(self, array: Any) -> Value | None:
+    def newer(self, array: Array) -> Value | None:
         """Returns an array's copy, if one of its matmuls has been widened since it was made."""
         if id(array) not in self._known:
             return None
@@ -130,7 +130,7 @@ class _Recent(threading.local):
         kept = [
             _operand(value, x, wanted) for value, x in zip(operands, known, strict=True) if wanted
         ]
-        step = _Step(caster, op.site, eqn, kept)
+        step = _Redo(caster, op.site, eqn, kept)
         steps = {x: made for memory in known for x, made in memory.steps.items()}
         if _labelled(steps, walker):
             results = step.again({})
@@ -144,7 +144,7 @@ class _Recent(threading.local):
                 self._note(array, _Memory(fact._replace(products=frozenset(), linear=frozenset())))
         return arrays
 
-    def _note(self, array: Any, memory: _Memory) -> _Memory:
+    def _note(self, array: Array, memory: _Memory) -> _Memory:
         """Returns what is known of an array, which is `memory` from now on if nothing was."""
         if not isinstance(array, jax.Array) or array.dtype not in CASTABLE:
             return memory
@@ -157,7 +157,7 @@ class _Recent(threading.local):
 RECENT = _Recent()
 
 
-def _operand(value: Value, memory: _Memory, wanted: set[Product]) -> Value | tuple[_Step, int]:
+def _operand(value: Value, memory: _Memory, wanted: set[Product]) -> Value | tuple[_Redo, int]:
     if memory.made and not wanted.isdisjoint(memory.steps):
         return memory.made
     if memory.made or isinstance(value.data, np.ndarray):
@@ -166,7 +166,7 @@ def _operand(value: Value, memory: _Memory, wanted: set[Product]) -> Value | tup
     return value
 
 
-def _labelled(steps: dict[Product, _Step], walker: roundings.Roundings) -> bool:
+def _labelled(steps: dict[Product, _Redo], walker: roundings.Roundings) -> bool:
     """Labels the matmuls of earlier steps that an op uses unsafely. Says if any label is new."""
     before = _count(steps.values())
     for product, use in walker.unsafe:

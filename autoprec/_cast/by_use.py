@@ -10,7 +10,7 @@ from autoprec import _jax
 from autoprec._cast.op import Op
 from autoprec._facts.roundings import FEW_CHOICES, is_toy, sorted_axis
 from autoprec._formats.matmul import Matmul
-from autoprec._jax import dtype_of, size_of
+from autoprec._jax import Eqn, Params, dtype_of, size_of
 from autoprec._policy import safety, uses
 from autoprec._policy.dtypes import NARROW
 
@@ -72,14 +72,14 @@ def holds_tolerance_loop(op: Op) -> bool:
     return any(_stops_on_tolerance(eqn.params) for eqn in loops)
 
 
-def _stops_on_tolerance(params: dict[str, Any]) -> bool:
+def _stops_on_tolerance(params: Params) -> bool:
     """Whether the loop's test compares an error or a norm, and picks from no vocabulary."""
     eqns = [eqn for jaxpr in _jax.behind_loop_test(params) for eqn in _jax.walk(jaxpr)]
 
-    def reads_floats(eqn: Any) -> bool:
+    def reads_floats(eqn: Eqn) -> bool:
         return jnp.issubdtype(dtype_of(eqn.invars[0].aval), jnp.floating)
 
-    def decodes(eqn: Any) -> bool:
+    def decodes(eqn: Eqn) -> bool:
         axes = eqn.params.get("axes") or [sorted_axis(eqn.params)]
         shape = eqn.invars[0].aval.shape
         return math.prod(size_of(shape[axis]) for axis in axes) > FEW_CHOICES

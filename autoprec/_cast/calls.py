@@ -9,6 +9,7 @@ from autoprec._cast.op import Op
 from autoprec._cast.region import Site
 from autoprec._facts import pasts
 from autoprec._facts.summaries import summarise
+from autoprec._jax import AnyJaxpr, Params
 from autoprec._policy import safety, uses
 from autoprec._policy.dtypes import F32
 
@@ -72,7 +73,7 @@ def with_bodies_cast(op: Op, run_body: Callable[..., list[Any]], reenter: Reente
     bodies = zip(_jax.entered(op.eqn), through[1], strict=True) if through else ()
     given = {_jax.split_closed(body.jaxpr)[0]: tuple(inputs) for body, inputs in bodies}
 
-    def program(jaxpr: Any) -> Any:
+    def program(jaxpr: AnyJaxpr) -> Any:
         inputs = given.get(_jax.split_closed(jaxpr)[0])
         return _jax.cached_on(
             jaxpr,
@@ -103,13 +104,13 @@ def with_functions_cast(op: Op, reenter: Reenter, boundary: Boundary | None) -> 
     return op._replace(params={**op.params, "subfuns": functions})
 
 
-def with_wide_combiner(params: dict[str, Any]) -> dict[str, Any]:
+def with_wide_combiner(params: Params) -> dict[str, Any]:
     """Returns a scatter's parameters with its scalar combining function retraced in float32."""
     combiner = params.get("update_jaxpr")
     if combiner is None:
         return params
 
-    def widened(jaxpr: Any) -> Any:
+    def widened(jaxpr: AnyJaxpr) -> Any:
         avals = [var.aval.update(dtype=F32) for var in jaxpr.invars]
         return _jax.retrace(jaxpr, lambda *args: _jax.evaluate(jaxpr, args), avals)
 

@@ -17,6 +17,7 @@ from autoprec._cast.values import Value, pinned
 from autoprec._facts import pasts, summaries
 from autoprec._facts.pasts import Past
 from autoprec._formats.matmul import Format, Matmul
+from autoprec._jax import AnyJaxpr, Array, Eqn
 from autoprec._policy import safety
 from autoprec._policy.dtypes import CASTABLE, F32, NARROW
 
@@ -51,16 +52,16 @@ class Caster:
                 _jax.convert(value.data, value.dtype, False)
         return results
 
-    def run_jaxpr(self, jaxpr: Any, operands: Sequence[Value], site: Site) -> list[Value]:
+    def run_jaxpr(self, jaxpr: AnyJaxpr, operands: Sequence[Value], site: Site) -> list[Value]:
         """Returns a jaxpr's results, running it op by op."""
 
-        def apply(eqn: Any, operands: list[Value]) -> list[Value]:
+        def apply(eqn: Eqn, operands: list[Value]) -> list[Value]:
             return self.apply(Op.of(eqn, operands, site.descend(eqn.source_info.name_stack.stack)))
 
         return _jax.evaluate(jaxpr, operands, apply, constant=Value)
 
     def run_body(
-        self, jaxpr: Any, arrays: Sequence[Any], given: Sequence[Past] | None, site: Site
+        self, jaxpr: AnyJaxpr, arrays: Sequence[Array], given: Sequence[Past] | None, site: Site
     ) -> list[Any]:
         """Returns the results of a call's body, with their declared types."""
         operands = map(Value, arrays, [None] * len(arrays), given or [pasts.UNKNOWN] * len(arrays))

@@ -8,6 +8,7 @@ from jax.extend.core import JaxprEqn, Primitive
 from autoprec import _jax
 from autoprec._cast.region import Site
 from autoprec._cast.values import Value
+from autoprec._jax import Params
 from autoprec._policy import safety
 
 
@@ -23,7 +24,7 @@ class Op(NamedTuple):
     """
 
     primitive: Primitive
-    params: dict[str, Any]
+    params: Params
     operands: Sequence[Value]
     site: Site
     eqn: JaxprEqn | None = None

@@ -13,16 +13,16 @@ from jax import lax
 
 from autoprec import _jax
 from autoprec._facts.pasts import UNKNOWN, Past
-from autoprec._jax import Aval, dtype_of, is_tracer
+from autoprec._jax import Array, Aval, dtype_of, is_tracer
 from autoprec._policy.dtypes import CASTABLE, F32, NARROW
 
 
-def cast(array: Any, dtype: np.dtype) -> Any:
+def cast(array: Array, dtype: np.dtype) -> Any:
     """Returns `array` in `dtype`, emitting nothing if it is in it already."""
     return array if jax.typeof(array).dtype == dtype else _jax.convert(array, dtype, False)
 
 
-def pinned(array: Any) -> Any:
+def pinned(array: Array) -> Any:
     """Returns an array whose rounding to 16 bits, if it has one, both passes of a gradient see.
 
     XLA:CPU would drop it in the forward pass alone, so the backward pass could take other branches.
@@ -31,7 +31,7 @@ def pinned(array: Any) -> Any:
 
 
 @jax.custom_jvp
-def _rounded(array: Any) -> Any:
+def _rounded(array: Array) -> Any:
     return array
 
 
@@ -106,7 +106,7 @@ class Table:
     def __init__(self) -> None:
         self._entries: dict[int, tuple[weakref.ref[Any], Callable[[], Value | None], Past]] = {}
 
-    def find(self, array: Any) -> Value:
+    def find(self, array: Array) -> Value:
         """Returns the array's value; a plain one if we did not make the array."""
         if (entry := self._entries.get(id(array))) is not None:
             return entry[1]() or Value(array, past=entry[2])
@@ -118,7 +118,7 @@ class Table:
     def clear(self) -> None:
         self._entries.clear()
 
-    def add(self, array: Any, value: Value, *, keep: bool) -> None:
+    def add(self, array: Array, value: Value, *, keep: bool) -> None:
         """Remembers `value`, or without `keep` only its past once nothing else holds it.
 
         A kept value that holds `array` itself lives as long as the table.

@@ -38,7 +38,7 @@ from autoprec._facts.layouts import (
     take,
     unnamed,
 )
-from autoprec._jax import Eqn
+from autoprec._jax import AnyJaxpr, Array, Atom, Aval, Eqn
 
 # `bind(eqn, *arrays, **changed_params)` gives an op's result, or a list of its results.
 Bind: TypeAlias = Callable[..., Any]
@@ -47,12 +47,12 @@ Bind: TypeAlias = Callable[..., Any]
 _checking = contextvars.ContextVar[tuple[str, ...]]("checking", default=())
 
 
-def as_written(eqn: Eqn, *arrays: Any, **changed: Any) -> list[Any]:
+def as_written(eqn: Eqn, *arrays: Array, **changed: Any) -> list[Any]:
     """The `Bind` that casts nothing."""
     return _jax.bind(eqn, arrays, **changed)
 
 
-def has_static_shapes(jaxpr: Any) -> bool:
+def has_static_shapes(jaxpr: AnyJaxpr) -> bool:
     """Returns whether every size is known and above 0, as everything in this module needs."""
     atoms = (atom for eqn in jaxpr.eqns for atom in (*eqn.invars, *eqn.outvars))
     sizes = (size for atom in atoms for size in atom.aval.shape)
@@ -82,7 +82,7 @@ class Flow:
         return axis not in self.reduced and axis not in self.mixed
 
 
-def follow(jaxpr: Any, seed: Any, layout: Layout | None = None) -> Flow:
+def follow(jaxpr: AnyJaxpr, seed: Any, layout: Layout | None = None) -> Flow:
     """Returns where the axes of `seed` go.
 
     Each dimension starts as one axis, or as `layout` says, and is split further if a reshape
@@ -103,7 +103,7 @@ class _SplitError(Exception):
     """An axis has to be split, at a minor size."""
 
 
-def _forward(closed: Any, flow: Flow, *, may_split: bool) -> None:
+def _forward(closed: AnyJaxpr, flow: Flow, *, may_split: bool) -> None:
     for eqn in _jax.split_closed(closed)[0].eqns:
         operands = [flow.layouts.get(x) if isinstance(x, Var) else None for x in eqn.invars]
         if all(layout is None for layout in operands):
@@ -165,12 +165,12 @@ def _through_call(
     ]
     axes = {axis for layout in operands for axis in axes_of(layout or ())}
     # What it reduces may be broadcast again, as in a softmax, so its results do not show it.
-    lost = {*_Call(eqn, operands, results, axes).lost, *inner.reduced, *inner.mixed}
+    lost = {*_CustomJvp(eqn, operands, results, axes).lost, *inner.reduced, *inner.mixed}
     flow.mix(lost, eqn)
     return results
 
 
-def _seeds(jaxpr: Any, layouts: Sequence[Layout | None]) -> dict[Var, Layout]:
+def _seeds(jaxpr: AnyJaxpr, layouts: Sequence[Layout | None]) -> dict[Var, Layout]:
     return {var: x for var, x in zip(jaxpr.invars, layouts, strict=True) if x is not None}
 
 
@@ -178,7 +178,7 @@ class _Step(NamedTuple):
     eqn: Eqn
     operands: Sequence[Layout]
     results: Sequence[Layout]
-    call: "_Call | None" = None
+    call: "_CustomJvp | None" = None
 
 
 class Plan:
@@ -197,7 +197,7 @@ class Plan:
 
     def __init__(
         self,
-        jaxpr: Any,
+        jaxpr: AnyJaxpr,
         wanted: Sequence[tuple[Any, Layout]],
         cut: Collection[Axis],
         layouts: Mapping[Var, Layout] | None = None,
@@ -239,7 +239,7 @@ class Plan:
         """The cut axes along which the wanted values may differ, as opposed to repeat."""
         return self.counted.union(*(axes_of(layout) for _, layout in self.sources))
 
-    def prepare(self, arrays: Sequence[Any], bind: Bind = as_written) -> list[Any]:
+    def prepare(self, arrays: Sequence[Array], bind: Bind = as_written) -> list[Any]:
         """Returns the sources, given the jaxpr's inputs."""
         jaxpr, wanted = self._jaxpr, [var for var, _ in self.sources]
         env = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*self._consts, *arrays), strict=True))
@@ -257,7 +257,7 @@ class Plan:
         """Returns one block of each wanted value, given that block of each source."""
         env = dict(zip(self.sources, pieces, strict=True))
 
-        def read(atom: Any, layout: Layout) -> Any:
+        def read(atom: Atom, layout: Layout) -> Any:
             return take(atom.val, layout, block) if isinstance(atom, Literal) else env[atom, layout]
 
         for step in self.steps:
@@ -266,7 +266,7 @@ class Plan:
             env.update(zip(zip(step.eqn.outvars, step.results, strict=True), results, strict=True))
         return [read(*pair) for pair in self.wanted]
 
-    def __call__(self, arrays: Sequence[Any], block: Block, bind: Bind = as_written) -> list[Any]:
+    def __call__(self, arrays: Sequence[Array], block: Block, bind: Bind = as_written) -> list[Any]:
         """Returns one block of each wanted value, given the jaxpr's inputs."""
         return self.run(self.take(self.prepare(arrays, bind), block), block, bind)
 
@@ -279,7 +279,7 @@ class Plan:
             return None
         known = [self._layouts.get(x) if isinstance(x, Var) else None for x in eqn.invars]
         if eqn.primitive.name == _jax.CUSTOM_JVP:
-            call = _Call(eqn, known, results, self._cut)
+            call = _CustomJvp(eqn, known, results, self._cut)
             return None if call.lost else _Step(eqn, call.operands, results, call)
         if _is_reshape(eqn):
             operand: Any = reshaped(layout, eqn.invars[0].aval.shape)
@@ -305,7 +305,7 @@ def _listed(results: Any) -> Sequence[Any]:
     return results if isinstance(results, (list, tuple)) else [results]
 
 
-def _run_step(step: _Step, arrays: Sequence[Any], block: Block, bind: Bind) -> Sequence[Any]:
+def _run_step(step: _Step, arrays: Sequence[Array], block: Block, bind: Bind) -> Sequence[Any]:
     eqn, shape = step.eqn, shape_of(step.results[0], block)
     shapes = [shape_of(layout, block) for layout in step.operands]
     before = [atom.aval.shape for atom in (*eqn.invars, eqn.outvars[0])]
@@ -321,7 +321,7 @@ def _run_step(step: _Step, arrays: Sequence[Any], block: Block, bind: Bind) -> S
     return [lax.broadcast_in_dim(positions, shape, (dim,), out_sharding=changed.get("sharding"))]
 
 
-class _Call:
+class _CustomJvp:
     """A `custom_jvp_call` on a block: both its function and its rule are cut.
 
     Attributes:
@@ -352,7 +352,11 @@ class _Call:
                 _checking.reset(token)
 
     def _plan(
-        self, closed: Any, known: Sequence[Any], results: Sequence[Layout], given: Sequence[Any]
+        self,
+        closed: AnyJaxpr,
+        known: Sequence[Any],
+        results: Sequence[Layout],
+        given: Sequence[Any],
     ) -> tuple[Plan, list[Layout]]:
         """Returns a plan that reads each input in one layout, the `given` one if any, and those."""
         jaxpr = _jax.split_closed(closed)[0]
@@ -384,22 +388,10 @@ class _Call:
 
     def _rule(self, moving: Sequence[int]) -> Plan:
         """Returns the plan from the operands and some tangents to the results and theirs."""
-        count = len(self._eqn.invars)
-
-        def rule(*args: Any) -> list[Any]:
-            def call(*moved: Any) -> list[Any]:
-                swapped = dict(zip(moving, moved, strict=True))
-                return _jax.bind(self._eqn, [swapped.get(i, args[i]) for i in range(count)])
-
-            out, tangents = jax.jvp(call, tuple(args[i] for i in moving), args[count:])
-            return [*out, *(x for x in tangents if x.dtype != jax.dtypes.float0)]
-
-        order = [*range(count), *moving]
-        closed = _jax.inlined(_jax.trace(rule, [self._eqn.invars[i].aval for i in order]))
-        pairs = zip(self._results, self._eqn.outvars, strict=True)
-        inexact = [x for x, var in pairs if jnp.issubdtype(var.aval.dtype, jnp.inexact)]
+        avals, order = [x.aval for x in self._eqn.invars], [*range(len(self._known)), *moving]
+        closed = _jax.linearized(lambda *args: _jax.bind(self._eqn, args), avals, moving)
         known, given = ([layouts[i] for i in order] for layouts in (self._known, self.operands))
-        return self._plan(closed, known, [*self._results, *inexact], given)[0]
+        return self._plan(closed, known, [*self._results] * 2, given)[0]
 
     def params(self, block: Block) -> dict[str, Any]:
         """Returns the parameters of this call on blocks of one size."""
@@ -412,13 +404,7 @@ class _Call:
             moving = [i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)]
             results = run(self._rule(moving), [*primals, *(tangents[i] for i in moving)])
             assert not self.lost
-            out, rest = results[: len(self._results)], iter(results[len(self._results) :])
-            return out, [
-                next(rest)
-                if jnp.issubdtype(x.dtype, jnp.inexact)
-                else SymbolicZero(jax.typeof(x).to_tangent_aval())
-                for x in out
-            ]
+            return results[: len(self._results)], results[len(self._results) :]
 
         # The jit keeps any constants of the function from becoming operands.
         call = jax.custom_jvp(jax.jit(lambda *args: run(self._body, args)))
@@ -428,7 +414,7 @@ class _Call:
         return _jax.trace(call, avals).eqns[-1].params
 
 
-def block_aval(aval: Any, layout: Layout, block: Block) -> Any:
+def block_aval(aval: Aval, layout: Layout, block: Block) -> Any:
     """Returns the type of one block of an array."""
     shape = shape_of(layout, block)
     return aval.update(shape=shape, sharding=links.fitted(aval.sharding, shape))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from autoprec import _jax
 from autoprec._facts import summaries
-from autoprec._jax import Atom, Eqn, Path, dtype_of, size_of
+from autoprec._jax import Atom, Eqn, Params, Path, dtype_of, size_of
 from autoprec._policy import safety, uses
 from autoprec._policy.dtypes import CASTABLE
 
@@ -24,7 +24,7 @@ class Product:
 
     Attributes:
         path: The calls around it, and then its own equation.
-        origins: Those of its operands; see `Shown`.
+        origins: Those of its operands; see `Rounding`.
         layer: How many matmuls lead to it, counting itself.
         fed: Whether its result has reached another matmul, or an op that we cannot follow.
     """
@@ -35,7 +35,7 @@ class Product:
     fed: bool = False
 
 
-class Shown(NamedTuple):
+class Rounding(NamedTuple):
     """What is known of one value.
 
     Attributes:
@@ -55,12 +55,12 @@ class Shown(NamedTuple):
     exponential: bool = False
 
 
-def new(origin: Hashable) -> Shown:
+def new(origin: Hashable) -> Rounding:
     """Returns the fact of an array that is like no other."""
-    return Shown(frozenset((origin,)))
+    return Rounding(frozenset((origin,)))
 
 
-class Roundings(_jax.Walker[Shown]):
+class Roundings(_jax.Walker[Rounding]):
     """Follows the result of each matmul to its uses.
 
     Attributes:
@@ -73,13 +73,13 @@ class Roundings(_jax.Walker[Shown]):
         self.products: dict[Path, Product] = {}
         self.unsafe: dict[tuple[Product, uses.Use], Path] = {}
 
-    def constant(self, atom: Atom, path: Path) -> Shown:
-        return new(id(atom)) if size_of(atom.aval) > 1 else Shown()
+    def constant(self, atom: Atom, path: Path) -> Rounding:
+        return new(id(atom)) if size_of(atom.aval) > 1 else Rounding()
 
-    def join(self, one: Shown, other: Shown) -> Shown:
-        return one if one is other else Shown(*(a | b for a, b in zip(one, other, strict=True)))  # type: ignore[arg-type,operator]
+    def join(self, one: Rounding, other: Rounding) -> Rounding:
+        return one if one is other else Rounding(*(a | b for a, b in zip(one, other, strict=True)))  # type: ignore[arg-type,operator]
 
-    def apply(self, eqn: Eqn, operands: list[Shown], path: Path) -> Sequence[Shown]:
+    def apply(self, eqn: Eqn, operands: list[Rounding], path: Path) -> Sequence[Rounding]:
         entry, here = safety.lookup(eqn.primitive.name), (*path, eqn)
         fresh = (new((here, i)) for i in range(len(eqn.outvars)))
         if entry.kind == safety.CALL:
@@ -109,7 +109,9 @@ class Roundings(_jax.Walker[Shown]):
             for var, other in zip(eqn.outvars, fresh, strict=True)
         ]
 
-    def needs(self, use: uses.Use, shown: Shown, size: int) -> Iterator[tuple[Product, uses.Use]]:
+    def needs(
+        self, use: uses.Use, shown: Rounding, size: int
+    ) -> Iterator[tuple[Product, uses.Use]]:
         """Yields the matmuls that a use of one value bears on, each with the rule that takes it."""
         for product in shown.products:
             eqn = product.path[-1]
@@ -122,21 +124,23 @@ class Roundings(_jax.Walker[Shown]):
                 is_matrix = eqn.primitive.name == "dot_general" and not summaries.is_batched(eqn)
                 yield product, use if is_matrix else uses.SHARP
 
-    def _multiply(self, path: Path, operands: Sequence[Shown], read: frozenset[Product]) -> Shown:
+    def _multiply(
+        self, path: Path, operands: Sequence[Rounding], read: frozenset[Product]
+    ) -> Rounding:
         for earlier in read:
             earlier.fed = True
         origins = operands[0].origins | operands[1].origins
         layer = 1 + max((earlier.layer for earlier in read), default=0)
         product = self.products.setdefault(path, Product(path, origins, layer))
         product.origins |= origins
-        return Shown(products=frozenset((product,)), linear=frozenset((product,)))
+        return Rounding(products=frozenset((product,)), linear=frozenset((product,)))
 
-    def _uses(self, eqn: Eqn, operands: Sequence[Shown]) -> Iterator[tuple[Product, uses.Use]]:
+    def _uses(self, eqn: Eqn, operands: Sequence[Rounding]) -> Iterator[tuple[Product, uses.Use]]:
         if eqn.primitive.name in ("add", "sub"):
             for cross, norms in operands, operands[::-1]:
                 terms = frozenset(x for x in cross.linear if x.origins & norms.norms)
                 yield from self.needs(
-                    uses.DISTANCE, Shown(products=terms), size_of(eqn.outvars[0].aval)
+                    uses.DISTANCE, Rounding(products=terms), size_of(eqn.outvars[0].aval)
                 )
         for atom, shown in zip(eqn.invars[: eqn.params.get("num_keys")], operands, strict=False):
             if shown.products and (use := _use(eqn, atom, shown)):
@@ -148,14 +152,14 @@ def is_toy(sizes: Sequence[int], mapped: int) -> bool:
     return max(sizes) * mapped <= 256 and min(sizes[:2]) <= 64
 
 
-def sorted_axis(params: dict[str, Any]) -> int:
+def sorted_axis(params: Params) -> int:
     """Returns the axis along which a top-k or a sort ranks."""
     return next(
         (params[x] for x in ("axis", "dimension", "reduction_dimension") if x in params), -1
     )
 
 
-def _use(eqn: Eqn, operand: Atom, shown: Shown) -> uses.Use | None:
+def _use(eqn: Eqn, operand: Atom, shown: Rounding) -> uses.Use | None:
     entry = safety.lookup(eqn.primitive.name)
     if entry.traits & safety.FACTORISES:
         return uses.LINEAR_ALGEBRA
@@ -172,8 +176,8 @@ def _use(eqn: Eqn, operand: Atom, shown: Shown) -> uses.Use | None:
 
 
 def _after(
-    eqn: Eqn, entry: safety.Entry, operands: Sequence[Shown], products: frozenset[Product]
-) -> Shown:
+    eqn: Eqn, entry: safety.Entry, operands: Sequence[Rounding], products: frozenset[Product]
+) -> Rounding:
     """Returns the fact of a result that is computed from its operands' values."""
     name, size = eqn.primitive.name, size_of(eqn.outvars[0].aval) if eqn.outvars else 0
     sizes = [size_of(x.aval) for x in eqn.invars]
@@ -186,7 +190,7 @@ def _after(
     squares = _NONE
     if entry.traits & safety.POWER or (scales and operands[0].origins == operands[1].origins):
         squares = operands[0].origins if name != "div" else _NONE
-    terms: Sequence[Shown] = ()
+    terms: Sequence[Rounding] = ()
     if entry.kind in safety.LINEAR_KINDS or entry.traits & (safety.UPDATES | safety.POWER):
         terms = operands
     elif name == "sqrt" or (scales and 1 in sizes):  # A norm may be rooted and squared again.
@@ -197,7 +201,7 @@ def _after(
     elif name == "dot_general" and size < sizes[0]:
         norms, squares = squares, _NONE
     keeps = entry.kind in (safety.MOVE, safety.REPEAT, safety.CAST) or scales or name == "select_n"
-    return Shown(
+    return Rounding(
         origins if len(origins) <= _ORIGINS else _NONE,
         products,
         _NONE.union(*(x.linear for x in terms)) & products,

@@ -18,7 +18,7 @@ from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval as pe
 
 from autoprec._jax.jaxprs import closed_jaxpr
-from autoprec._jax.types import AnyJaxpr
+from autoprec._jax.types import AnyJaxpr, Array, Aval
 
 _NEEDED = {
     pe.DynamicJaxprTrace: ("var_to_tracer", "_new_const", "invalidate", "frame", "tag"),
@@ -73,7 +73,7 @@ class Recorder(pe.DynamicJaxprTrace):
         self._made.append(weakref.ref(tracer))
         return tracer
 
-    def _new_const(self, aval: Any, array: Any, *args: Any) -> Any:  # type: ignore[override]
+    def _new_const(self, aval: Aval, array: Array, *args: Any) -> Any:  # type: ignore[override]
         if type(array) is pe.DynamicJaxprTracer and isinstance(array.val, core.Literal):
             array = array.val.val  # So that the passes can read it.
         tracer = super()._new_const(aval, array, *args)
@@ -131,13 +131,13 @@ def _params(results: Sequence[Any]) -> dict[str, Any]:
     return getattr(getattr(results[0], "parent", None), "params", {}) if results else {}
 
 
-def _may_move(array: Any) -> bool:
+def _may_move(array: Array) -> bool:
     while isinstance(array, pe.DynamicJaxprTracer) and array.get_const() is not None:
         array = array.get_const()
     return isinstance(array, core.Tracer) and jnp.issubdtype(jax.typeof(array).dtype, jnp.inexact)
 
 
-class _Result(pe.DynamicJaxprTracer):
+class _Settled(pe.DynamicJaxprTracer):
     """A tracer of a block that has ended. It passes for its array, even to `isinstance`."""
 
     __slots__ = ()
@@ -147,18 +147,18 @@ class _Result(pe.DynamicJaxprTracer):
 
 
 _array_of = vars(pe.DynamicJaxprTracer)["val"].__get__
-dtypes.register_canonicalize_value_handler(_Result, _array_of)  # So no op is ever bound on one.
+dtypes.register_canonicalize_value_handler(_Settled, _array_of)  # So no op is ever bound on one.
 
 
-def settle(tracer: Any, array: Any) -> None:
+def settle(tracer: Any, array: Array) -> None:
     """Makes a tracer that `Recorder.finish` returned stand for `array` from now on."""
     array = resolved(array)
     tracer.val = (
         array if isinstance(array, core.Tracer) else core.trace_ctx.trace.stage_value(array)
     )
-    tracer.__class__ = _Result
+    tracer.__class__ = _Settled
 
 
 def resolved(leaf: Any) -> Any:
     """Returns the array that a settled tracer stands for, and anything else as it is."""
-    return _array_of(leaf) if type(leaf) is _Result else leaf
+    return _array_of(leaf) if type(leaf) is _Settled else leaf

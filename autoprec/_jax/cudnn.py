@@ -7,6 +7,7 @@ import jax
 from jax._src.cudnn import fused_attention_stablehlo as fused
 
 from autoprec._jax.jaxprs import bind, evaluate
+from autoprec._jax.types import Array, Eqn
 
 _FORWARD, _BACKWARD = (f"dot_product_attention_{half}_wrapper" for half in ("fwd", "bwd"))
 
@@ -23,14 +24,14 @@ def cudnn_widest_head() -> int:
 
 
 def cudnn_forward(
-    q: Any, k: Any, v: Any, bias: Any = None, *, training: bool, **rest: Any
+    q: Array, k: Array, v: Array, bias: Any = None, *, training: bool, **rest: Any
 ) -> list[Any]:
     """Returns the result, and in training the float32 log-sum-exp of each row."""
     if not training:
         return [_attention(rest)(q, k, v, bias)]
     saved: list[Any] = []
 
-    def keeping(eqn: Any, args: list[Any]) -> list[Any]:
+    def keeping(eqn: Eqn, args: list[Any]) -> list[Any]:
         results = bind(eqn, args)
         saved.extend(results if eqn.primitive.name == _FORWARD else ())
         return results
@@ -41,21 +42,21 @@ def cudnn_forward(
 
 
 def cudnn_backward(
-    q: Any,
-    k: Any,
-    v: Any,
+    q: Array,
+    k: Array,
+    v: Array,
     bias: Any = None,
     *,
     out: Any,
-    lse: Any,
-    cotangent: Any,
+    lse: Array,
+    cotangent: Array,
     bias_gradient: bool,
     **rest: Any,
 ) -> list[Any]:
     """Returns the gradients of `q`, `k`, `v` and perhaps `bias`, given the forward results."""
     grads: list[Any] = []
 
-    def resuming(eqn: Any, args: list[Any]) -> list[Any]:
+    def resuming(eqn: Eqn, args: list[Any]) -> list[Any]:
         if eqn.primitive.name == _FORWARD:
             return [out, lse]
         if eqn.primitive.name != _BACKWARD:

@@ -14,7 +14,8 @@ from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
 from jax.extend.core import JaxprEqn, Primitive
 
-from autoprec._jax.jaxprs import evaluate, trace, without_dead_code
+from autoprec._jax.jaxprs import evaluate, pushed, trace, without_dead_code
+from autoprec._jax.types import Array, Aval
 
 Function = Callable[..., Sequence[Any]]
 
@@ -22,7 +23,9 @@ _deferred_p = Primitive("autoprec_deferred")
 _deferred_p.multiple_results = True
 
 
-def deferred(fn: Function, avals: Sequence[Any], args: Sequence[Any], jvp: Any = None) -> list[Any]:
+def deferred(
+    fn: Function, avals: Sequence[Aval], args: Sequence[Any], jvp: Any = None
+) -> list[Any]:
     """Returns `fn(*args)`, whose types are `avals`. `fn` must be pure, and hold no tracer.
 
     `jvp` is an optional shortcut with the signature of `pushed`, less the function. It is dropped
@@ -31,24 +34,14 @@ def deferred(fn: Function, avals: Sequence[Any], args: Sequence[Any], jvp: Any =
     return _deferred_p.bind(*args, fn=fn, avals=tuple(avals), jvp=jvp)
 
 
-def pushed(fn: Function, args: Sequence[Any], dots: dict[int, Any]) -> tuple[Any, list[Any]]:
-    """Returns `fn(*args)` and its tangents, given those of the arguments at some positions."""
-    return jax.jvp(of_some(fn, args), ({i: args[i] for i in dots},), (dots,))
-
-
-def of_some(fn: Function, args: Sequence[Any]) -> Callable[[dict[int, Any]], list[Any]]:
-    """Returns `fn` as a function of a dictionary that replaces some of `args`, by position."""
-    return lambda given: list(fn(*(given.get(i, x) for i, x in enumerate(args))))
-
-
 def deferred_tangents(
-    fn: Function, avals: Sequence[Any], args: Sequence[Any], dots: dict[int, Any]
+    fn: Function, avals: Sequence[Aval], args: Sequence[Any], dots: dict[int, Any]
 ) -> list[Any]:
     """Returns the tangents that `pushed` would, from one deferred call."""
     count, moving, types = len(args), list(dots), [aval.to_tangent_aval() for aval in avals]
     floats = [i for i, aval in enumerate(types) if aval.dtype != jax.dtypes.float0]
 
-    def tangents(*xs: Any) -> list[Any]:
+    def tangents(*xs: Array) -> list[Any]:
         found = pushed(fn, xs[:count], dict(zip(moving, xs[count:], strict=True)))[1]
         return [found[i] for i in floats]
 
@@ -70,7 +63,7 @@ def _transpose(cotangents: Any, *args: Any, fn: Function, avals: Any, jvp: Any) 
     if not live:
         return [None] * len(args)
 
-    def transposed(*xs: Any) -> list[Any]:
+    def transposed(*xs: Array) -> list[Any]:
         given = dict(zip(known, xs, strict=False))
 
         def results(moved: dict[int, Any]) -> list[Any]:

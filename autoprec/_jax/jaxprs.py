@@ -27,7 +27,7 @@ from jax.extend.core import (
 
 from autoprec._jax import source
 from autoprec._jax.ops import CUSTOM_JVP, JIT
-from autoprec._jax.types import AnyJaxpr, Atom, Eqn
+from autoprec._jax.types import AnyJaxpr, Atom, Aval, Eqn, Params
 
 Apply = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
 
@@ -61,19 +61,19 @@ def is_jaxpr(item: Any) -> bool:
     return isinstance(item, (Jaxpr, ClosedJaxpr))
 
 
-def split_closed(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+def split_closed(jaxpr: AnyJaxpr) -> tuple[Any, Sequence[Any]]:
     """Returns a jaxpr's equations and its constants."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
-def trace(fn: Callable[..., Any], avals: Sequence[Any], debug_info: Any = None) -> ClosedJaxpr:
+def trace(fn: Callable[..., Any], avals: Sequence[Aval], debug_info: Any = None) -> ClosedJaxpr:
     """Returns the jaxpr of a function from arrays to a list of arrays. Nothing is cached."""
     debug_info = debug_info or _UNNAMED
     jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(lu.wrap_init(fn, debug_info=debug_info), avals)
     return ClosedJaxpr(jaxpr, consts)
 
 
-def retrace(like: Any, fn: Callable[..., Any], avals: Sequence[Any] | None = None) -> Any:
+def retrace(like: Any, fn: Callable[..., Any], avals: Sequence[Aval] | None = None) -> Any:
     """Returns `fn` as a jaxpr without dead code that can stand where `like` does."""
     original, had_consts = split_closed(like)
     avals = [var.aval for var in original.invars] if avals is None else avals
@@ -111,7 +111,7 @@ def bind(eqn: JaxprEqn, args: Sequence[Any], **changed: Any) -> list[Any]:
 
 
 def jit_with_sources(
-    args: Sequence[Any], params: dict[str, Any], wanted: Callable[[JaxprEqn], bool]
+    args: Sequence[Any], params: Params, wanted: Callable[[JaxprEqn], bool]
 ) -> tuple[list[Any], dict[int, Any]]:
     """Binds a jit. Also returns, by position, the operand of each result of a `wanted` op."""
     positions, longer = _with_sources(params["jaxpr"], wanted)
@@ -128,7 +128,7 @@ def jit_with_sources(
 
 
 @util.weakref_lru_cache
-def _with_sources(closed: Any, wanted: Callable[[JaxprEqn], bool]) -> tuple[list[int], Any]:
+def _with_sources(closed: AnyJaxpr, wanted: Callable[[JaxprEqn], bool]) -> tuple[list[int], Any]:
     jaxpr, consts = split_closed(closed)
     made = {eqn.outvars[0]: eqn.invars[0] for eqn in jaxpr.eqns if wanted(eqn)}
     found = {i: made[v] for i, v in enumerate(jaxpr.outvars) if isinstance(v, Var) and v in made}
@@ -140,7 +140,7 @@ def _with_sources(closed: Any, wanted: Callable[[JaxprEqn], bool]) -> tuple[list
 
 
 def evaluate(
-    closed: Any,
+    closed: AnyJaxpr,
     args: Sequence[Any],
     apply: Apply = bind,
     *,
@@ -161,7 +161,7 @@ def evaluate(
     last_use = {var: eqn for eqn in jaxpr.eqns for var in variables(eqn.invars)}
     last_use.update(dict.fromkeys(variables(jaxpr.outvars)))
 
-    def read(atom: Any) -> Any:
+    def read(atom: Atom) -> Any:
         return constant(atom.val, atom.aval) if isinstance(atom, Literal) else env[atom]
 
     outer, library = source.name_stack(), is_library(jaxpr)
@@ -176,7 +176,7 @@ def evaluate(
     return list(map(read, jaxpr.outvars))
 
 
-def bodies(eqn: Any) -> list[Jaxpr]:
+def bodies(eqn: Eqn) -> list[Jaxpr]:
     """Returns the jaxprs that an equation holds, be it a call, a kernel or a scatter."""
     held = getattr(eqn.params.get("_prim"), "params", eqn.params)
     traced = [item.jaxpr for item in held.values() if isinstance(item, jax.stages.Traced)]
@@ -191,7 +191,9 @@ def called(eqn: JaxprEqn) -> Any:
     return next(filter(is_jaxpr, eqn.params.values()))
 
 
-def walk(closed: Any, into: Callable[[JaxprEqn], Sequence[Any]] = bodies) -> Iterator[JaxprEqn]:
+def walk(
+    closed: AnyJaxpr, into: Callable[[JaxprEqn], Sequence[Any]] = bodies
+) -> Iterator[JaxprEqn]:
     """Yields every equation, and after each those of the jaxprs that `into` gives for it."""
     for eqn in split_closed(closed)[0].eqns:
         yield eqn
@@ -199,7 +201,7 @@ def walk(closed: Any, into: Callable[[JaxprEqn], Sequence[Any]] = bodies) -> Ite
             yield from walk(body, into)
 
 
-def map_bodies(params: dict[str, Any], fn: Callable[[Any], Any]) -> dict[str, Any]:
+def map_bodies(params: Params, fn: Callable[[Any], Any]) -> dict[str, Any]:
     """Returns an op's parameters with `fn(jaxpr)` in place of each jaxpr."""
 
     def mapped(item: Any) -> Any:
@@ -210,7 +212,7 @@ def map_bodies(params: dict[str, Any], fn: Callable[[Any], Any]) -> dict[str, An
     return {name: mapped(item) for name, item in params.items()}
 
 
-def variables(atoms: Sequence[Any]) -> list[Var]:
+def variables(atoms: Sequence[Atom]) -> list[Var]:
     """Returns the operands that are not literals."""
     return [atom for atom in atoms if isinstance(atom, Var)]
 
@@ -347,22 +349,30 @@ def checkpoint(fn: Callable[..., list[Any]], *trees: Any) -> list[Any]:
     return primitives.remat_p.bind(*consts, *arrays, jaxpr=jaxpr, **options)
 
 
-def linearized(fn: Callable[..., Any], avals: Sequence[Any], moving: Sequence[bool]) -> Jaxpr:
-    """Returns a flat jaxpr from `fn`'s arguments and the moving ones' tangents to both results."""
-    positions = [i for i, moves in enumerate(moving) if moves]
+def swapped(items: Sequence[Any], others: Mapping[int, Any]) -> list[Any]:
+    """Returns `items` with `others` at their positions."""
+    return [others.get(i, item) for i, item in enumerate(items)]
+
+
+def of_some(fn: Callable[..., Any], args: Sequence[Any]) -> Callable[[dict[int, Any]], list[Any]]:
+    """Returns `fn` as a function of a dictionary that replaces some of `args`, by position."""
+    return lambda given: list(fn(*swapped(args, given)))
+
+
+def pushed(fn: Callable[..., Any], args: Sequence[Any], dots: dict[int, Any]) -> tuple[Any, Any]:
+    """Returns `fn(*args)` and its tangents, given those of the arguments at some positions."""
+    return jax.jvp(of_some(fn, args), ({i: args[i] for i in dots},), (dots,))
+
+
+def linearized(fn: Callable[..., Any], avals: Sequence[Aval], moving: Sequence[int]) -> AnyJaxpr:
+    """Returns a flat jaxpr from `fn`'s arguments and some tangents to its results and theirs."""
 
     def both(*args: Any) -> list[Any]:
-        def of_moved(*moved: Any) -> Any:
-            given = dict(zip(positions, moved, strict=True))
-            return fn(*(given.get(i, x) for i, x in enumerate(args[: len(avals)])))
-
-        results, tangents = jax.jvp(
-            of_moved, [args[i] for i in positions], list(args[len(avals) :])
-        )
+        dots = dict(zip(moving, args[len(avals) :], strict=True))
+        results, tangents = pushed(fn, args[: len(avals)], dots)
         return [*results, *tangents]
 
-    tangents = [avals[i].to_tangent_aval() for i in positions]
-    return split_closed(inlined(trace(both, [*avals, *tangents])))[0]
+    return inlined(trace(both, [*avals, *(avals[i].to_tangent_aval() for i in moving)]))
 
 
 def equation(
@@ -374,7 +384,7 @@ def equation(
     return core.new_jaxpr_eqn(invars, outvars, primitive, params, core.no_effects, where)
 
 
-def behind_loop_test(params: dict[str, Any]) -> tuple[Jaxpr, Jaxpr]:
+def behind_loop_test(params: Params) -> tuple[Jaxpr, Jaxpr]:
     """Returns the parts of a while loop's test and body that decide when it stops."""
     test, body = (split_closed(params[name])[0] for name in ("cond_jaxpr", "body_jaxpr"))
     test, read = pe.dce_jaxpr(test, [True])
@@ -387,12 +397,12 @@ def behind_loop_test(params: dict[str, Any]) -> tuple[Jaxpr, Jaxpr]:
         carries = more
 
 
-def is_library(jaxpr: Any) -> bool:
+def is_library(jaxpr: AnyJaxpr) -> bool:
     """Returns whether the traced function is one of JAX's own."""
     return source.JAX_FOLDER in (split_closed(jaxpr)[0].debug_info.func_src_info or "")
 
 
-def is_plain_jit(primitive: Primitive, params: dict[str, Any]) -> bool:
+def is_plain_jit(primitive: Primitive, params: Params) -> bool:
     """Returns whether this is a jit that asks for nothing but its function's result."""
     return (
         primitive.name == JIT

@@ -1,34 +1,20 @@
-"""What a program is being compiled for, and values typed for its mesh."""
+"""Primitives that are lowered for the hardware at hand, and values typed for a mesh."""
 
 import concurrent.futures
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax import lax
-from jax._src import ad_util, config, core, dispatch, sharding_impls
+from jax._src import ad_util, config, core, dispatch
 from jax._src.interpreters import mlir
 from jax._src.interpreters import partial_eval as pe
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
 
+from autoprec._jax.hardware import lowering_hardware
 from autoprec._jax.jaxprs import split_closed, trace, without_dead_code
-
-
-class Target(NamedTuple):
-    """Where an op will run.
-
-    Attributes:
-        platform: Such as `"cpu"` or `"cuda"`.
-        devices: How many devices the compiler may still shard it over.
-        takes_kernels: Whether a library's kernel can be called, and told how to shard.
-    """
-
-    platform: str
-    devices: int
-    takes_kernels: bool
-
+from autoprec._jax.types import AnyJaxpr, Array, Aval, Eqn
 
 _BY_TARGET: dict[Primitive, Callable[..., Sequence[Any]]] = {}
 
@@ -59,16 +45,9 @@ def lower_by_target(primitive: Primitive, fn: Callable[..., Sequence[Any]]) -> N
     _BY_TARGET[primitive] = fn
 
     def lower(platform: str | None, ctx: Any, *operands: Any, **params: Any) -> Any:
-        module, axes = ctx.module_context, ctx.module_context.axis_context
-        if isinstance(axes, sharding_impls.SPMDAxisContext):
-            sizes = (n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
-            devices, named = math.prod(sizes), False
-        else:
-            devices = axes.num_devices
-            mesh = axes.abstract_mesh if axes.device_assignment else None
-            named = mesh is not None and not (mesh.explicit_axes and mesh.auto_axes)
-        kernels = (devices == 1 or named) and not module.lowering_parameters.for_export
-        target = Target(platform or (ctx.platforms or module.platforms)[0], devices, kernels)
+        target = lowering_hardware(
+            platform or (ctx.platforms or ctx.module_context.platforms)[0], ctx
+        )
         with jax.check_tracer_leaks(False):  # JAX's own lowering of cuDNN fails this check.
             return mlir.lower_fun(functools.partial(fn, target))(ctx, *operands, **params)
 
@@ -90,10 +69,10 @@ def evaluate_now(fn: Callable[[], Any]) -> Any:
         return pool.submit(run).result()
 
 
-def without_mesh(closed: Any) -> Any:
+def without_mesh(closed: AnyJaxpr) -> Any:
     """Returns a flat jaxpr with the same variables, whose ops shard nothing. See `evaluate_now`."""
 
-    def bare(eqn: Any) -> Any:
+    def bare(eqn: Eqn) -> Any:
         if eqn.primitive.name in ("pvary", "reshard", "sharding_constraint"):
             return eqn.replace(primitive=lax.copy_p, params={}, effects=core.no_effects)
         return eqn.replace(
@@ -122,7 +101,7 @@ def known_array(value: Any) -> Any:
     )
 
 
-def with_constants(closed: Any, known: Mapping[int, Any]) -> Any:
+def with_constants(closed: AnyJaxpr, known: Mapping[int, Any]) -> Any:
     """Returns a jaxpr that holds the values of some of its inputs, and takes only the others."""
     jaxpr, consts = split_closed(closed)
     held = [*jaxpr.constvars, *(jaxpr.invars[i] for i in known)]
@@ -133,25 +112,25 @@ def with_constants(closed: Any, known: Mapping[int, Any]) -> Any:
     return ClosedJaxpr(bare, [*consts, *known.values()])
 
 
-def zeros(aval: Any) -> Any:
+def zeros(aval: Aval) -> Any:
     """Returns zeros of exactly this type, with its sharding and the axes that it varies over."""
     return ad_util.zeros_like_aval(aval)
 
 
-def typed_like(array: Any, aval: Any) -> Any:
+def typed_like(array: Array, aval: Aval) -> Any:
     """Returns `array`, sharded and varying as `aval` is."""
     if jax.typeof(array).sharding.spec != aval.sharding.spec and aval.sharding.mesh.explicit_axes:
         array = jax.sharding.reshard(array, aval.sharding)
     return core.pvary(array, tuple(aval.mat.varying - jax.typeof(array).mat.varying))
 
 
-def varying_alike(*arrays: Any) -> Sequence[Any]:
+def varying_alike(*arrays: Array) -> Sequence[Any]:
     """Returns the arrays, each varying over every axis of a `shard_map` that one of them does."""
     varying = frozenset().union(*(jax.typeof(x).mat.varying for x in arrays))
     return [core.pvary(x, tuple(varying - jax.typeof(x).mat.varying)) for x in arrays]
 
 
-def after(arrays: Sequence[Any], other: Any) -> tuple[list[Any], Any]:
+def after(arrays: Sequence[Array], other: Any) -> tuple[list[Any], Any]:
     """Returns its arguments, so that XLA cannot read the arrays before it has `other`."""
     alike = {i: x for i, x in enumerate(arrays) if jax.typeof(x).mat == jax.typeof(other).mat}
     alike, other = lax.optimization_barrier((alike, other))

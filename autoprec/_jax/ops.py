@@ -11,6 +11,7 @@ from jax._src import literals
 from jax.extend.core import Primitive, primitives
 
 from autoprec._jax.traces import current_trace
+from autoprec._jax.types import Array, Aval, Params
 
 JIT = primitives.jit_p.name
 CHECKPOINT = primitives.remat_p.name
@@ -25,19 +26,19 @@ def primitive_names() -> set[str]:
     return {item.name for item in gc.get_objects() if issubclass(type(item), Primitive)}
 
 
-def result_avals(primitive: Primitive, params: dict[str, Any], avals: Sequence[Any]) -> list[Any]:
+def result_avals(primitive: Primitive, params: Params, avals: Sequence[Aval]) -> list[Any]:
     """Returns the types of an op's results, and raises what JAX would for bad operands."""
     out, _ = primitive.abstract_eval(*avals, **params)
     return list(out) if primitive.multiple_results else [out]
 
 
-def convert(array: Any, dtype: np.dtype, weak_type: bool) -> Any:
+def convert(array: Array, dtype: np.dtype, weak_type: bool) -> Any:
     return lax.convert_element_type_p.bind(
         array, new_dtype=dtype, weak_type=weak_type, sharding=None
     )
 
 
-def is_deleted(array: Any) -> bool:
+def is_deleted(array: Array) -> bool:
     return (
         isinstance(array, jax.Array)
         and not isinstance(array, jax.core.Tracer)
@@ -45,7 +46,7 @@ def is_deleted(array: Any) -> bool:
     )
 
 
-def broadcast(array: Any, shape: tuple[Any, ...], like: Any) -> Any:
+def broadcast(array: Array, shape: tuple[Any, ...], like: Any) -> Any:
     """Broadcasts a scalar, or an array of the same rank, and shards it as `like` is."""
     sharding = jax.typeof(like).sharding
     explicit = like.shape == shape and any(sharding.spec)

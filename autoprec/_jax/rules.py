@@ -17,6 +17,7 @@ from autoprec._jax.jaxprs import (
     structure,
     variables,
 )
+from autoprec._jax.types import Params
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -40,7 +41,7 @@ def _call_decorated(fn: Any, decorator: Decorator, *args: Any, **kwargs: Any) ->
 
 
 def map_call(
-    params: dict[str, Any], program: Callable[[Any], Any], rule: Callable[[Any, str], Any]
+    params: Params, program: Callable[[Any], Any], rule: Callable[[Any, str], Any]
 ) -> dict[str, Any]:
     """Returns a call's parameters with its jaxprs and rules replaced, wherever it keeps them.
 
@@ -59,17 +60,17 @@ def map_call(
     return map_bodies(params, program)
 
 
-def is_checkpoint(name: str, params: dict[str, Any]) -> bool:
+def is_checkpoint(name: str, params: Params) -> bool:
     """Returns whether this is `jax.checkpoint`, with or without `jax_remat3`."""
     return name == primitives.remat_p.name or _class_of(params) == "RematTraced"
 
 
-def is_foreign_call(params: dict[str, Any]) -> bool:
+def is_foreign_call(params: Params) -> bool:
     """Returns whether this is a `call_hi_primitive` whose members we don't know."""
     return _class_of(params) not in (None, "RematTraced", "CustomVJPTraced", "OptRemat")
 
 
-def _class_of(params: dict[str, Any]) -> str | None:
+def _class_of(params: Params) -> str | None:
     return type(params["_prim"]).__name__ if "_prim" in params else None
 
 
@@ -91,7 +92,7 @@ def _map_members(prim: Any, program: Callable[[Any], Any], rule: Callable[[Any, 
     return changed
 
 
-def classic_custom_jvp(params: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+def classic_custom_jvp(params: Params) -> tuple[Any, dict[str, Any]] | None:
     """Returns the older primitive and its parameters, if this is a call of `jax_custom_jvp3`."""
     if _class_of(params) != "CustomJVPTraced":
         return None
@@ -113,7 +114,7 @@ def classic_custom_jvp(params: dict[str, Any]) -> tuple[Any, dict[str, Any]] | N
     return primitives.custom_jvp_call_p, {"subfuns": subfuns, "symbolic_zeros": zeros}
 
 
-def forget_results(params: dict[str, Any]) -> None:
+def forget_results(params: Params) -> None:
     """Lets a bind's `subfuns` run again. Each notes the structure of its result, only once."""
     for function in params.get("subfuns", ()):
         for store in filter(None, function.stores):

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 from jax._src import source_info_util
 
+from autoprec._jax.types import Eqn
+
 SourceInfo = source_info_util.SourceInfo
 NameStack = source_info_util.NameStack
 NO_NAMES = NameStack()
@@ -23,7 +25,7 @@ def name_stack() -> Any:
     return source_info_util.current_name_stack()
 
 
-def user_line(eqn: Any) -> str:
+def user_line(eqn: Eqn) -> str:
     return source_info_util.summarize(eqn.source_info)
 
 

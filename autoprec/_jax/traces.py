@@ -9,6 +9,8 @@ from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 from jax.extend.core import Primitive, set_current_trace
 
+from autoprec._jax.types import Array, Params
+
 LOWERING_EVENT = "/jax/core/compile/jaxpr_to_mlir_module_duration"
 _ENTERED = (
     *("jit", "scan", "while_cond", "while_body", "fori_loop", "cond", "switch"),
@@ -26,7 +28,7 @@ class Interceptor(core.Trace):
         # Haiku and NNX refuse to change state at another trace level, and compare this.
         self._weakref = parent._weakref
 
-    def intercept(self, primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
+    def intercept(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
         """Stands in for `primitive.bind(*args, **params)`."""
         raise NotImplementedError
 
@@ -113,11 +115,11 @@ def _purpose(trace: Any) -> str:
     return getattr(trace.frame.debug_info, "traced_for", "")
 
 
-def is_tracer(array: Any) -> bool:
+def is_tracer(array: Array) -> bool:
     return isinstance(array, core.Tracer)
 
 
-def mapped_size(array: Any) -> int:
+def mapped_size(array: Array) -> int:
     """Returns how many arrays this one stands for, under the `vmap`s that can be seen from it."""
     size = 1
     while isinstance(array, (batching.BatchTracer, ad.JVPTracer, ad.LinearizeTracer)):

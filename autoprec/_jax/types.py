@@ -6,6 +6,9 @@ from typing import Any, TypeAlias
 import jax
 
 # JAX's own annotations give an operand's type neither shape nor dtype, so these stay open.
+Array: TypeAlias = Any  # An array, a tracer or a literal's value.
+DType: TypeAlias = Any  # That of an array or a random key, or None for a token.
+Params: TypeAlias = dict[str, Any]  # Those of a primitive.
 Aval: TypeAlias = Any  # The type of an array.
 Atom: TypeAlias = Any  # An operand: a variable or a literal.
 Eqn: TypeAlias = Any

@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 from jax.extend.core import Literal
 
 from autoprec._jax.jaxprs import bodies, split_closed
-from autoprec._jax.types import AnyJaxpr, Atom, Eqn
+from autoprec._jax.types import AnyJaxpr, Atom, Eqn, Params
 
 Fact = TypeVar("Fact")
 Path: TypeAlias = tuple[Eqn, ...]  # The calls around an op, outermost first.
@@ -52,7 +52,7 @@ def entered(eqn: Eqn) -> list[Body]:
     return [Body(jaxpr, range(count)) for jaxpr in fitting]
 
 
-def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
+def scan_arity(params: Params) -> tuple[int, int]:
     """Returns how many constants and how many carries a scan has."""
     if "num_carry" in params:  # Until JAX 0.10 is dropped.
         return params["num_consts"], params["num_carry"]

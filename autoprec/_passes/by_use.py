@@ -20,7 +20,7 @@ from autoprec._jax import AnyJaxpr, Eqn, Path, size_of
 from autoprec._passes.program import Program
 from autoprec._policy import safety, uses
 
-Labels = Mapping[Path, Sequence[str]]  # The scopes to add, by the path of an equation.
+Scopes = Mapping[Path, Sequence[str]]  # The scopes to add, by the path of an equation.
 
 
 def widen(program: Program) -> Program:
@@ -68,7 +68,7 @@ def labels_for(top: Site, path: Path, use: uses.Use, reader: Path) -> Iterator[t
         yield reader, marks.note("hazard", use.name, reason)
 
 
-def labelled(closed: AnyJaxpr, labels: Labels) -> AnyJaxpr:
+def labelled(closed: AnyJaxpr, labels: Scopes) -> AnyJaxpr:
     """Returns a jaxpr with more scopes on some equations, at any depth."""
     jaxpr = _jax.split_closed(closed)[0]
     inner: dict[Eqn, dict[Path, Sequence[str]]] = collections.defaultdict(dict)
@@ -80,7 +80,7 @@ def labelled(closed: AnyJaxpr, labels: Labels) -> AnyJaxpr:
     return _jax.with_eqns(closed, eqns)
 
 
-def labelled_eqn(eqn: Eqn, labels: Labels) -> Eqn:
+def labelled_eqn(eqn: Eqn, labels: Scopes) -> Eqn:
     """Returns an equation with its own scopes, at the empty path, and those inside it."""
     inside = tuple((path, tuple(scopes)) for path, scopes in labels.items() if path)
     if inside:

@@ -21,7 +21,7 @@ from autoprec._cast.values import Value
 from autoprec._facts import links, summaries
 from autoprec._facts.pasts import Past, Pasts
 from autoprec._formats.matmul import Format, Matmul
-from autoprec._jax import AnyJaxpr, Atom, Eqn, dtype_of
+from autoprec._jax import AnyJaxpr, Array, Atom, Eqn, dtype_of
 from autoprec._passes.program import (
     Program,
     Replacement,
@@ -74,13 +74,13 @@ class Fragment:
         operands = [Value(None, x.aval, self._past(x)) for x in eqn.invars]
         return decisions.matmul_format(self.op(eqn, operands))
 
-    def bind(self, eqn: Eqn, *arrays: Any, wide: bool = False, **changed: Any) -> list[Any]:
+    def bind(self, eqn: Eqn, *arrays: Array, wide: bool = False, **changed: Any) -> list[Any]:
         """Runs one of its ops under the policy, on arrays of any size and floating-point dtype.
 
         `wide` gives a matmul a float32 result.
         """
 
-        def operand(atom: Atom, array: Any) -> Value:
+        def operand(atom: Atom, array: Array) -> Value:
             aval = jax.typeof(array)
             if dtype_of(atom.aval) in CASTABLE:
                 aval = aval.update(dtype=atom.aval.dtype, weak_type=atom.aval.weak_type)

@@ -20,7 +20,7 @@ from autoprec import _jax
 from autoprec._cast.region import Change, Site, change
 from autoprec._facts import summaries
 from autoprec._facts.expansions import Expansions
-from autoprec._jax import AnyJaxpr, Eqn
+from autoprec._jax import AnyJaxpr, Array, Eqn
 from autoprec._passes.loss_head import finding
 from autoprec._passes.program import Placed, Program, site_of
 from autoprec._policy import safety
@@ -102,7 +102,7 @@ def _opened(eqn: Eqn) -> AnyJaxpr | None:
     return _jax.jit_body(eqn)
 
 
-def _one_by_one(eqn: Eqn, *arrays: Any) -> list[Any]:
+def _one_by_one(eqn: Eqn, *arrays: Array) -> list[Any]:
     """A barrier or a `device_put` has a value of each parameter for each of its operands."""
     return [
         _jax.bind(eqn, [x], **{key: each[i : i + 1] for key, each in eqn.params.items()})[0]
@@ -119,7 +119,7 @@ def _out_of_the_loop(eqn: Eqn) -> AnyJaxpr | None:
         eqn.params["length"],
     )
 
-    def step(*arrays: Any) -> list[Any]:
+    def step(*arrays: Array) -> list[Any]:
         results = _jax.evaluate(
             jaxpr, [x[0] if i in body.rows else x for i, x in enumerate(arrays)]
         )
@@ -152,7 +152,7 @@ def _out_of_the_loop(eqn: Eqn) -> AnyJaxpr | None:
     first = _jax.assemble(inner.invars, [*inner.outvars[:carries], *passed], inner.eqns)
     second = _jax.assemble([*constants, *passed], inner.outvars[carries:], inner.eqns)
 
-    def split(*arrays: Any) -> list[Any]:
+    def split(*arrays: Array) -> list[Any]:
         given = arrays[: len(constants)]
 
         def loop(carry: list[Any], rows: Sequence[Any]) -> tuple[list[Any], list[Any]]:

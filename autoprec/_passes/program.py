@@ -20,7 +20,7 @@ from autoprec._cast.values import Value
 from autoprec._facts import summaries
 from autoprec._facts.pasts import UNKNOWN, Past, Pasts
 from autoprec._formats.matmul import Format, Matmul
-from autoprec._jax import AnyJaxpr, Atom, Eqn
+from autoprec._jax import AnyJaxpr, Array, Atom, Eqn
 from autoprec._policy import safety
 
 
@@ -200,7 +200,7 @@ class Program:
                     made(var, value)
             return results
 
-        def constant(array: Any, aval: _jax.Aval) -> Value:
+        def constant(array: Array, aval: _jax.Aval) -> Value:
             return Value(array, aval, Past(mapped=_jax.mapped_size(array)))
 
         return _jax.evaluate(self.jaxpr, operands, apply, constant=constant)
@@ -226,7 +226,7 @@ def in_rewrite(scope: marks.Labels, mark: marks.Mark) -> Any:
 def named_jit(fn: Callable[..., Any], name: str) -> Callable[..., Any]:
     """Returns `fn` in a jit, so that JAX differentiates it once for all equal layers."""
 
-    def call(*arrays: Any) -> Any:
+    def call(*arrays: Array) -> Any:
         return fn(*arrays)
 
     call.__name__ = name

@@ -33,16 +33,16 @@ class Backend(NamedTuple):
     is_cudnn: bool
 
 
-def cudnn(target: _jax.Target) -> Backend:
-    return Backend(_jax.cudnn_forward, _jax.cudnn_backward, target.devices, is_cudnn=True)
+def cudnn(target: _jax.Hardware) -> Backend:
+    return Backend(_jax.cudnn_forward, _jax.cudnn_backward, target.unsharded, is_cudnn=True)
 
 
-def plain_jax(target: _jax.Target) -> Backend:
+def plain_jax(target: _jax.Hardware) -> Backend:
     halves = (functools.partial(fn, target.platform) for fn in (flash.forward, flash.backward))
-    return Backend(next(halves), next(halves), target.devices, is_cudnn=False)
+    return Backend(next(halves), next(halves), target.unsharded, is_cudnn=False)
 
 
-def cudnn_obstacle(target: _jax.Target, width: int) -> str:
+def cudnn_obstacle(target: _jax.Hardware, width: int) -> str:
     """Returns why cuDNN cannot run heads of this size there, or nothing."""
     if target.platform != "cuda":
         return f"the program is compiled for {target.platform}"

@@ -12,6 +12,7 @@ from jax import lax
 from autoprec import _jax
 from autoprec._facts import axes
 from autoprec._facts.layouts import Axis, Block, Span, axes_of, put, take
+from autoprec._jax import Array, Atom, DType, Eqn
 from autoprec._passes.attention.masks import Band
 from autoprec._passes.attention.roles import Roles
 from autoprec._passes.attention.softmax import Softmax
@@ -54,8 +55,8 @@ class Blockwise:
         self,
         roles: Roles,
         softmax: Softmax,
-        dtype: Any,
-        target: _jax.Target | None = None,
+        dtype: DType,
+        target: _jax.Hardware | None = None,
         band: Band | None = None,
     ) -> None:
         self._roles, self._layout = roles, roles.flow.layouts[roles.result]
@@ -65,7 +66,7 @@ class Blockwise:
         cut = {axis for loop in self._loops for axis in loop.steps}
         self._plan = axes.Plan(roles.jaxpr, [(roles.result, self._layout)], cut, roles.flow.layouts)
 
-    def forward(self, xs: Sequence[Any]) -> jax.Array:
+    def forward(self, xs: Sequence[Array]) -> jax.Array:
         """Returns the attention's result. Any transformation can go through this."""
         sources = self._plan.prepare(xs, self._roles.bind)
 
@@ -80,7 +81,7 @@ class Blockwise:
             out = loop.run(body, out)
         return out
 
-    def backward(self, moving: Sequence[int], xs: Sequence[Any], cotangent: Any) -> list[Any]:
+    def backward(self, moving: Sequence[int], xs: Sequence[Array], cotangent: Array) -> list[Any]:
         """Returns the gradients of the `moving` inputs, summed over the blocks in float32."""
         roles, plan = self._roles, self._plan
         live = [
@@ -89,7 +90,7 @@ class Blockwise:
             if _is_float(var) and roles.inputs_of(var) & set(moving)
         ]
 
-        def prepare(*moved: Any) -> tuple[list[Any], list[Any]]:
+        def prepare(*moved: Array) -> tuple[list[Any], list[Any]]:
             sources = plan.prepare(replaced(xs, moving, moved), roles.bind)
             return [_wide(sources[i]) for i in live], sources
 
@@ -115,7 +116,7 @@ class Blockwise:
         return list(unprepare(totals))
 
     def _run(self, pieces: Sequence[Any], block: Block) -> jax.Array:
-        def bind(eqn: Any, *arrays: Any, **changed: Any) -> Any:
+        def bind(eqn: Eqn, *arrays: Array, **changed: Any) -> Any:
             is_shift = eqn.primitive.name == "reduce_max" and self._roles.derived(eqn.invars[0])
             if is_shift and self._softmax.skips:  # Its gradient is zero, and slow to compute.
                 arrays = lax.stop_gradient(arrays)
@@ -126,11 +127,10 @@ class Blockwise:
 
 def replaced(items: Sequence[Any], places: Sequence[int], others: Sequence[Any]) -> list[Any]:
     """Returns `items` with `others` at `places`."""
-    swapped = dict(zip(places, others, strict=True))
-    return [swapped.get(i, item) for i, item in enumerate(items)]
+    return _jax.swapped(items, dict(zip(places, others, strict=True)))
 
 
-def _is_float(var: Any) -> bool:
+def _is_float(var: Atom) -> bool:
     return jnp.issubdtype(var.aval.dtype, jnp.inexact)
 
 
@@ -160,8 +160,9 @@ def divisor(number: int, most: int) -> int:
     return max(n for n in range(1, min(max(most, 1), number) + 1) if number % n == 0)
 
 
-def _loops(roles: Roles, target: _jax.Target | None, band: Band | None) -> list[_Loop]:
-    queries, (platform, devices, _) = roles.queries, target or ("", 0, False)
+def _loops(roles: Roles, target: _jax.Hardware | None, band: Band | None) -> list[_Loop]:
+    queries = roles.queries
+    platform, devices = (target.platform, target.unsharded) if target else ("", 0)
     kept = axes_of(roles.flow.layouts[roles.result])
     others = [a for a in roles.axes if a != queries and a in kept and roles.flow.keeps_apart(a)]
     per_row = math.prod(axis.size for axis in roles.axes if axis != queries)

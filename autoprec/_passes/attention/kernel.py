@@ -11,8 +11,9 @@ import numpy as np
 
 from autoprec import _jax
 from autoprec._facts.layouts import Axis, axes_of
+from autoprec._jax import Array
 from autoprec._passes.attention.masks import Masks
-from autoprec._passes.attention.roles import Operand, Roles
+from autoprec._passes.attention.roles import Roles, Side
 from autoprec._passes.attention.softmax import MASKED, Softmax
 from autoprec._policy.dtypes import F32, FP16
 
@@ -63,7 +64,7 @@ class Kernel:
         masks = self.masks
         return masks.constant(masks.biases) and self._options(two_sided)[1] and masks.band.plain
 
-    def call(self, xs: Sequence[Any], *, two_sided: bool) -> Call:
+    def call(self, xs: Sequence[Array], *, two_sided: bool) -> Call:
         """Returns the arguments for a kernel that may or may not take a window on both sides."""
         roles, masks, dtype = self._roles, self.masks, self._dtype
         q, k, v = self._operands(xs)
@@ -126,7 +127,7 @@ class Kernel:
         [out] = _jax.evaluate(moves, [out], lambda eqn, args: roles.bind(eqn, *args))
         return _jax.typed_like(out, roles.result.aval)
 
-    def _operands(self, xs: Sequence[Any]) -> list[jax.Array]:
+    def _operands(self, xs: Sequence[Array]) -> list[jax.Array]:
         roles, arrays = self._roles, []
         for i, operand in enumerate(roles.operands):
             middle = [roles.keys, self._shared] if i else [[roles.queries], self.heads]
@@ -135,7 +136,7 @@ class Kernel:
             x = operand(xs, order, {})
             for term in self._softmax.terms:
                 if term.kind == "factor" and not i:
-                    factor = Operand(roles, term.atom, term.layout)(xs, order, {})
+                    factor = Side(roles, term.atom, term.layout)(xs, order, {})
                     x = x.astype(F32) * factor.astype(F32) ** int(term.number)
             x = _merged(x.astype(self._dtype), groups, len(groups))
             arrays.append(padded(x, {-1: self.width}))
@@ -172,7 +173,7 @@ def repeated(x: jax.Array, times: int) -> jax.Array:
 def call_own(kernel: Callable[..., Any], call: Call) -> jax.Array:
     """Returns the result of the user's kernel, which takes exactly one batch dimension."""
 
-    def run(*arrays: Any) -> jax.Array:
+    def run(*arrays: Array) -> jax.Array:
         q, k, v, bias, mask = arrays
         if q.ndim == 3:
             return run(*jax.tree.map(lambda x: x[None], arrays))[0]

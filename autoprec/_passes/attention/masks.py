@@ -14,7 +14,7 @@ from jax.extend.core import Literal
 from autoprec import _jax
 from autoprec._facts import diagonals
 from autoprec._facts.layouts import Axis, Block, Span
-from autoprec._passes.attention.roles import Operand, Roles
+from autoprec._passes.attention.roles import Roles, Side
 from autoprec._passes.attention.softmax import MASKED, MOVES, Softmax, Term
 from autoprec._policy import safety
 
@@ -108,7 +108,7 @@ class Masks:
                 [jnp.where(seen, x == 0, x <= 0).all() for x in offsets], bool
             ).all()
 
-        operands = [x for x, _ in bounds] + [Operand(roles, x.atom, x.layout) for x in biases]
+        operands = [x for x, _ in bounds] + [Side(roles, x.atom, x.layout) for x in biases]
         if all(diagonals.are_constant(x.plan, roles.queries, keys) for x in operands):
             edges = ({axis: Span(0, 1)} for axis in (keys, roles.queries))
             (column, plain), (row, too) = _jax.evaluate_now(lambda: list(map(evaluated, edges)))
@@ -132,7 +132,7 @@ class Masks:
         return Band(first, end, bool(np.all(count == high - low)), bool(plain.all()))
 
     def _read(self, term: Term, xs: Any, block: Block) -> jax.Array:
-        return Operand(self._roles, term.atom, term.layout)(xs, self._order, block)
+        return Side(self._roles, term.atom, term.layout)(xs, self._order, block)
 
     def _offset(self, term: Term, xs: Any, block: Block) -> jax.Array:
         return self._read(term, xs, block).astype(jnp.float32) * term.number
@@ -145,13 +145,13 @@ class Masks:
         return lax.map(lambda start: fn({queries: Span(start, size)}), starts), starts
 
 
-def _bound(roles: Roles, term: Term) -> Operand | None:
+def _bound(roles: Roles, term: Term) -> Side | None:
     """Returns a constant mask that shows every key that `term` may show, if it has such a part.
 
     That is `causal` in `causal & padding`. Each other operand of a conjunction is taken as true.
     """
     if roles.constant(term.atom):
-        return Operand(roles, term.atom, term.layout)
+        return Side(roles, term.atom, term.layout)
     jaxpr, consts = _jax.split_closed(roles.jaxpr)
     loose: set[Any] = set()  # The values that have such a part.
     for eqn in _jax.needed(jaxpr.eqns, [term.atom]):
@@ -174,7 +174,7 @@ def _bound(roles: Roles, term: Term) -> Operand | None:
         return _jax.evaluate(part, [*consts, *(~_jax.zeros(x.aval) for x in assumed)])
 
     closed = _jax.trace(loosened, [var.aval for var in jaxpr.invars])
-    return Operand(roles, closed.jaxpr.outvars[0], term.layout, closed)
+    return Side(roles, closed.jaxpr.outvars[0], term.layout, closed)
 
 
 def choose(safe: Any, fast: Callable[[], Any], exact: Callable[[], Any]) -> Any:

@@ -13,6 +13,7 @@ from autoprec._cast import marks
 from autoprec._cast.region import Site
 from autoprec._cast.values import cast, pinned
 from autoprec._facts import axes
+from autoprec._jax import AnyJaxpr, Array, Eqn
 from autoprec._passes import fragments
 from autoprec._passes.attention import backends, finding, routes, softmax
 from autoprec._passes.attention.kernel import Kernel
@@ -40,7 +41,7 @@ class _Fused(NamedTuple):
 class _Known:
     """An array that the program closes over, such as a NumPy mask. It is compared by value."""
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: Array) -> None:
         self.array = np.array(array)
 
     def __hash__(self) -> int:
@@ -131,7 +132,7 @@ def _plan(
     route, dtype, reason = chosen
     narrowed = _narrowed(roles, matmuls)
 
-    def run(*arrays: Any) -> list[Any]:
+    def run(*arrays: Array) -> list[Any]:
         xs = enumerate(x for i, x in enumerate(arrays) if i not in known)
         [out] = attend(route, [cast(x, narrowed[i]) if i in narrowed else x for i, x in xs])
         return [pinned(out)]
@@ -199,7 +200,7 @@ def _narrowed(roles: Roles, matmuls: Sequence[Any]) -> dict[int, Any]:
     return {i: dtypes[i] for i in floats if i in dtypes.keys() - others}
 
 
-def _dots(closed: Any) -> list[Any]:
+def _dots(closed: AnyJaxpr) -> list[Any]:
     return [eqn for eqn in closed.eqns if eqn.primitive.name == "dot_general"]
 
 
@@ -224,7 +225,7 @@ def _obstacle(roles: Roles, formats: Sequence[Any]) -> str:
     return ""
 
 
-def _softmax_body(eqn: Any) -> Any:
+def _softmax_body(eqn: Eqn) -> Any:
     """JAX's softmax may have a rule of its own, which is just its derivative."""
     body = eqn.params["call_jaxpr"] if eqn.primitive.name == _jax.CUSTOM_JVP else None
     is_softmax = body is not None and _jax.is_library(body) and finding.normalises([eqn])
@@ -234,13 +235,13 @@ def _softmax_body(eqn: Any) -> Any:
 def _binder(dots: dict[int, Any]) -> axes.Bind:
     """Returns the `Bind` that runs each dot in its format, and all else in float32."""
 
-    def bind(eqn: Any, *arrays: Any, **changed: Any) -> list[Any]:
+    def bind(eqn: Eqn, *arrays: Array, **changed: Any) -> list[Any]:
         matmul, format, mark = dots.get(id(eqn), (None, None, None))
         scope = eqn.source_info.name_stack[:1].extend(mark or marks.REPLACED)
         with _jax.located(None, _jax.name_stack() + scope):
             return run(eqn, arrays, changed, matmul, format)
 
-    def run(eqn: Any, arrays: Any, changed: Any, matmul: Any, format: Any) -> list[Any]:
+    def run(eqn: Eqn, arrays: Any, changed: Any, matmul: Any, format: Any) -> list[Any]:
         entry, dtypes = safety.lookup(eqn.primitive.name), [jax.typeof(x).dtype for x in arrays]
         if format:
             shapes = tuple(map(np.shape, arrays))

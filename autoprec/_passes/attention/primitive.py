@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from autoprec import _jax
+from autoprec._jax import AnyJaxpr, Array
 from autoprec._passes.attention.blockwise import replaced
 
 Moving = tuple[int, ...]  # The positions of the inputs that are being differentiated.
@@ -63,14 +64,14 @@ tangent_p = Primitive("autoprec_attention_tangent")  # xs, results, tangents -> 
 backward_p = Primitive("autoprec_attention_backward")  # xs, results, cotangent -> gradients
 
 
-def attend(route: Route, xs: Sequence[Any], moving: Moving = ()) -> list[Any]:
+def attend(route: Route, xs: Sequence[Array], moving: Moving = ()) -> list[Any]:
     """Returns the result, and then what a gradient for the `moving` inputs needs."""
     jaxpr = _shown.trace(route, moving, *xs).jaxpr
     return forward_p.bind(*xs, route=route, moving=moving, jaxpr=jaxpr)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _shown(route: Route, moving: Moving, *xs: Any) -> list[Any]:
+def _shown(route: Route, moving: Moving, *xs: Array) -> list[Any]:
     return route.forward(None, moving, xs)
 
 
@@ -84,7 +85,7 @@ def _plain(primitive: Primitive, *args: Any, route: Route, moving: Moving) -> li
     xs, _, linear = _parts(primitive, args, route, moving)
     primals = [xs[i] for i in moving]
 
-    def fn(*moved: Any) -> jax.Array:
+    def fn(*moved: Array) -> jax.Array:
         return route.plain(replaced(xs, moving, moved))
 
     if primitive is tangent_p:
@@ -92,12 +93,12 @@ def _plain(primitive: Primitive, *args: Any, route: Route, moving: Moving) -> li
     return list(jax.vjp(fn, *primals)[1](*linear))
 
 
-def _backward(target: _jax.Target, *args: Any, route: Route, moving: Moving) -> list[Any]:
+def _backward(target: _jax.Hardware, *args: Any, route: Route, moving: Moving) -> list[Any]:
     xs, results, [cotangent] = _parts(backward_p, args, route, moving)
     return route.backward(target, moving, xs, results, cotangent)
 
 
-def _forward_jvp(xs: Any, tangents: Any, *, route: Route, moving: Moving, jaxpr: Any) -> Any:
+def _forward_jvp(xs: Any, tangents: Any, *, route: Route, moving: Moving, jaxpr: AnyJaxpr) -> Any:
     now = tuple(i for i, x in enumerate(tangents) if not isinstance(x, ad.Zero))
     results = attend(route, xs, now)
     tangent = tangent_p.bind(*xs, *results, *(tangents[i] for i in now), route=route, moving=now)
@@ -108,12 +109,8 @@ def _forward_jvp(xs: Any, tangents: Any, *, route: Route, moving: Moving, jaxpr:
 
 
 def _linear_jvp(primitive: Primitive, args: Any, tangents: Any, **params: Any) -> Any:
-    now = [i for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
-
-    def fn(*moved: Any) -> list[Any]:
-        return _plain(primitive, *replaced(args, now, moved), **params)
-
-    return jax.jvp(fn, [args[i] for i in now], [tangents[i] for i in now])
+    dots = {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
+    return _jax.pushed(functools.partial(_plain, primitive, **params), args, dots)
 
 
 def _transpose(primitive: Primitive, cotangents: Any, *args: Any, **params: Any) -> list[Any]:

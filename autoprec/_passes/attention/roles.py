@@ -11,6 +11,7 @@ from jax.extend.core import Literal
 from autoprec import _jax
 from autoprec._facts import axes, layouts, links
 from autoprec._facts.layouts import Axis, Block, Layout, Span, axes_of
+from autoprec._jax import AnyJaxpr, Array, Atom, Eqn
 
 _LONG = 128
 
@@ -30,7 +31,7 @@ class Roles:
         queries: The last long one of those that no op mixes, if there is one.
     """
 
-    def __init__(self, closed: Any, bind: axes.Bind) -> None:
+    def __init__(self, closed: AnyJaxpr, bind: axes.Bind) -> None:
         self.jaxpr, self.bind = closed, bind
         self.open = _jax.split_closed(closed)[0]
         self.makers = _jax.makers(self.open)
@@ -58,26 +59,26 @@ class Roles:
             if not self._variable.isdisjoint(_jax.variables(eqn.invars)):
                 self._variable.update(eqn.outvars)
 
-    def derived(self, atom: Any) -> bool:
+    def derived(self, atom: Atom) -> bool:
         """Returns whether a value is computed from the scores."""
         return not isinstance(atom, Literal) and atom in self.flow.layouts
 
-    def constant(self, atom: Any) -> bool:
+    def constant(self, atom: Atom) -> bool:
         """Returns whether a value depends on no input."""
         return isinstance(atom, Literal) or atom not in self._variable
 
-    def inputs_of(self, atom: Any) -> set[int]:
+    def inputs_of(self, atom: Atom) -> set[int]:
         """Returns the positions of the inputs that a value depends on."""
         eqns = _jax.needed(self.open.eqns, [atom])
         read = set(_jax.variables([atom, *(x for eqn in eqns for x in eqn.invars)]))
         return {i for i, var in enumerate(self.open.invars) if var in read}
 
     @functools.cached_property
-    def operands(self) -> tuple["Operand", ...]:
+    def operands(self) -> tuple["Side", ...]:
         """The queries, the keys and the values. Their features are axes past the scores'."""
         sides = [(self.first, 1 - self.keys_side), (self.first, self.keys_side)]
         sides.append((self.second, 1 - self.weights_side))
-        return tuple(Operand(self, e.invars[side], self._linked(e, side)) for e, side in sides)
+        return tuple(Side(self, e.invars[side], self._linked(e, side)) for e, side in sides)
 
     @property
     def mixed_layout(self) -> Layout:
@@ -91,7 +92,7 @@ class Roles:
     def _feature(self, index: int, size: int) -> tuple[Axis, ...]:
         return (Axis(len(self.layout) + abs(index), size),) if size > 1 else ()
 
-    def _linked(self, dot: Any, side: int) -> Layout:
+    def _linked(self, dot: Eqn, side: int) -> Layout:
         """Returns the layout of an operand that is not derived from the scores."""
         rows = links.links(dot).operands
         known: dict[Any, Any] = dict(enumerate(self.layout))
@@ -118,7 +119,7 @@ class Roles:
         return layout
 
 
-class Operand:
+class Side:
     """A value that meets the scores, without its repeats.
 
     Attributes:
@@ -127,7 +128,7 @@ class Operand:
         varying: Those along which it does not merely repeat.
     """
 
-    def __init__(self, roles: Roles, atom: Any, layout: Layout, jaxpr: Any = None) -> None:
+    def __init__(self, roles: Roles, atom: Atom, layout: Layout, jaxpr: AnyJaxpr = None) -> None:
         self.atom, self.axes, self._bind = atom, axes_of(layout), roles.bind
         self._jaxpr = jaxpr or roles.jaxpr
         self._planned = functools.partial(axes.Plan, wanted=[(atom, layout)], cut=roles.axes)
@@ -135,7 +136,9 @@ class Operand:
         self.features = sorted(axis for axis in self.axes if axis not in roles.axes)
         self.varying = self.plan.varying.union(self.features)
 
-    def __call__(self, xs: Sequence[Any] | None, order: Sequence[Axis], block: Block) -> jax.Array:
+    def __call__(
+        self, xs: Sequence[Array] | None, order: Sequence[Axis], block: Block
+    ) -> jax.Array:
         """Returns a block with one dimension for each axis in `order`, of size 1 if it repeats.
 
         For a constant under `_jax.evaluate_now`, pass None as the inputs `xs`.

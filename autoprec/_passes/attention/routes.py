@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from autoprec import _jax
+from autoprec._jax import Array
 from autoprec._passes.attention import backends
 from autoprec._passes.attention.blockwise import Blockwise, replaced
 from autoprec._passes.attention.kernel import Kernel, call_own
@@ -24,7 +25,7 @@ def blockwise(roles: Roles, softmax: Softmax, dtype: np.dtype) -> Route:
     masks = Masks(roles, softmax, [*others, roles.queries, *roles.keys])
     plain = jax.jit(Blockwise(roles, softmax, dtype).forward, inline=True)
 
-    def run(target: _jax.Target, xs: Sequence[Any], fn: Callable[[Blockwise], Any]) -> Any:
+    def run(target: _jax.Hardware, xs: Sequence[Array], fn: Callable[[Blockwise], Any]) -> Any:
         band = masks.band if softmax.skips and target else None
         if band and (
             np.any(band.first >= band.end)
@@ -37,10 +38,10 @@ def blockwise(roles: Roles, softmax: Softmax, dtype: np.dtype) -> Route:
             lambda: fn(Blockwise(roles, softmax, dtype, target)),
         )
 
-    def forward(target: _jax.Target | None, moving: Moving, xs: Sequence[Any]) -> list[Any]:
+    def forward(target: _jax.Hardware | None, moving: Moving, xs: Sequence[Array]) -> list[Any]:
         return [run(target, xs, lambda way: way.forward(xs)) if target else plain(list(xs))]
 
-    def backward(target: Any, moving: Moving, xs: Any, results: Any, cotangent: Any) -> list[Any]:
+    def backward(target: Any, moving: Moving, xs: Any, results: Any, cotangent: Array) -> list[Any]:
         return run(target, xs, lambda way: way.backward(moving, xs, cotangent))
 
     return Route(len(roles.open.invars), lambda xs: plain(list(xs)), forward, backward)
@@ -54,13 +55,13 @@ def with_backends(
     Arrays that the backend would get wrong take `whole`, which is `other` with every key.
     """
 
-    def backend_for(target: _jax.Target | None) -> Any:
+    def backend_for(target: _jax.Hardware | None) -> Any:
         if target and cudnn:
             if not (reason := backends.cudnn_obstacle(target, kernel.width)):
                 return backends.cudnn(target)
             if insist:
                 raise refusal(reason)
-        simple = target and target.devices == 1 and kernel.needs_no_mask(two_sided=True)
+        simple = target and target.unsharded == 1 and kernel.needs_no_mask(two_sided=True)
         return target and simple and backends.plain_jax(target)
 
     def forward(target: Any, moving: Moving, xs: Any) -> list[Any]:
@@ -79,11 +80,11 @@ def with_backends(
         call = kernel.call(xs, two_sided=not backend.is_cudnn)
         return choose(call.safe, fast, exact)
 
-    def backward(target: Any, moving: Moving, xs: Any, results: Any, cotangent: Any) -> list[Any]:
+    def backward(target: Any, moving: Moving, xs: Any, results: Any, cotangent: Array) -> list[Any]:
         def exact(route: Route = whole) -> list[Any]:
             return route.backward(target, moving, xs, results, cotangent)
 
-        def attend(*moved: Any) -> jax.Array:
+        def attend(*moved: Array) -> jax.Array:
             call = kernel.call(replaced(xs, moving, moved), two_sided=not backend.is_cudnn)
             out = kernel.unarrange(results[0]).astype(call.arrays[0].dtype)
             return kernel.finish(call, backends.with_result(backend, call, out, results[1]))
@@ -104,7 +105,7 @@ def with_own(kernel: Kernel, other: Route, own: Callable[..., Any]) -> Route:
     """Returns the route through the user's kernel, and its own gradient."""
     trees: dict[Moving, Any] = {}
 
-    def attend(xs: Sequence[Any]) -> jax.Array:
+    def attend(xs: Sequence[Array]) -> jax.Array:
         call = kernel.call(xs, two_sided=True)
         return choose(
             call.safe, lambda: kernel.finish(call, call_own(own, call)), lambda: other.plain(xs)
@@ -122,7 +123,7 @@ def with_own(kernel: Kernel, other: Route, own: Callable[..., Any]) -> Route:
         trees[moving] = tree, inputs
         return [out, *(leaf for i, leaf in enumerate(saved) if i not in inputs)]
 
-    def backward(target: Any, moving: Moving, xs: Any, results: Any, cotangent: Any) -> list[Any]:
+    def backward(target: Any, moving: Moving, xs: Any, results: Any, cotangent: Array) -> list[Any]:
         (tree, inputs), rest = trees[moving], iter(results[1:])
         saved = [xs[inputs[i]] if i in inputs else next(rest) for i in range(tree.num_leaves)]
         return list(tree.unflatten(saved)(cotangent))

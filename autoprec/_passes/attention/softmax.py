@@ -12,7 +12,8 @@ from jax.extend.core import Literal
 
 from autoprec import _jax
 from autoprec._facts.layouts import Layout, axes_of
-from autoprec._passes.attention.roles import Operand, Roles
+from autoprec._jax import Atom, Eqn
+from autoprec._passes.attention.roles import Roles, Side
 from autoprec._policy import safety
 from autoprec._policy.dtypes import CASTABLE
 
@@ -32,7 +33,7 @@ class Term(NamedTuple):
     """
 
     kind: str
-    atom: Any
+    atom: Atom
     layout: Layout
     number: float
     shows: bool = True
@@ -89,7 +90,7 @@ def read(roles: Roles) -> Softmax:
     """Returns what the ops between the dots do."""
     if len(roles.keys) > 1:
         return Softmax(obstacle="its keys span several axes")
-    reader = _Reader(roles)
+    reader = _RoleReader(roles)
     for eqn in roles.open.eqns:
         if eqn is not roles.first and any(map(roles.derived, eqn.invars)):
             reader.nodes.update(dict.fromkeys(eqn.outvars, reader.read(eqn)))
@@ -116,13 +117,13 @@ def read(roles: Roles) -> Softmax:
     return Softmax(logits.scale, logits.terms, obstacle, not logits.wild, averages, result)
 
 
-class _Reader:
+class _RoleReader:
     def __init__(self, roles: Roles) -> None:
         self.roles = roles
         self.zeroes = False  # Whether hidden keys are also set to zero, which shows in a dead row.
         self.nodes = {roles.first.outvars[0]: Node("logits", Logits())}
 
-    def read(self, eqn: Any) -> Node:
+    def read(self, eqn: Eqn) -> Node:
         roles, name, out = self.roles, eqn.primitive.name, eqn.outvars[0]
         layout = roles.flow.layouts[out]
         nodes = [self.nodes[x] if roles.derived(x) else None for x in eqn.invars]
@@ -216,7 +217,7 @@ class _Reader:
         shifts = (*logits.shifts, Node("scaled", tag=out)) if logits.shifts else ()
         number = self.number(term.atom, term.layout)
         if number is None:
-            varying = Operand(self.roles, term.atom, term.layout).varying
+            varying = Side(self.roles, term.atom, term.layout).varying
             if self.roles.keys[0] in varying or any(x.kind != "factor" for x in logits.terms):
                 return None
             return dataclasses.replace(logits, terms=(*logits.terms, term), shifts=shifts)
@@ -230,7 +231,7 @@ class _Reader:
         return dataclasses.replace(logits, scale=scale, terms=tuple(terms), shifts=shifts)
 
     def _term(
-        self, kind: str, atom: Any, layout: Layout, number: float, shows: bool = True
+        self, kind: str, atom: Atom, layout: Layout, number: float, shows: bool = True
     ) -> Term:
         """Returns a term for an operand of a pointwise op, before any broadcast."""
         while True:
@@ -245,7 +246,7 @@ class _Reader:
                 tuple(layout[d] for d in maker.params["broadcast_dimensions"]),
             )
 
-    def number(self, atom: Any, layout: Layout) -> float | None:
+    def number(self, atom: Atom, layout: Layout) -> float | None:
         """Returns an operand's value, if that is one constant."""
         roles = self.roles
         _, atom, layout, *_ = self._term("", atom, layout, 0)
@@ -258,6 +259,6 @@ class _Reader:
             atom = maker.invars[0]
         if isinstance(atom, Literal) and not layout:
             return float(atom.val)
-        if not roles.constant(atom) or (operand := Operand(roles, atom, layout)).varying:
+        if not roles.constant(atom) or (operand := Side(roles, atom, layout)).varying:
             return None
         return float(_jax.evaluate_now(lambda: operand(None, (), {})))

@@ -13,6 +13,7 @@ from autoprec import _jax
 from autoprec._facts import axes, links
 from autoprec._facts.expansions import SMALL
 from autoprec._facts.layouts import Axis, Layout, axes_of
+from autoprec._jax import AnyJaxpr, Aval, Eqn
 from autoprec._policy import safety
 
 ROWS = 2048  # On each device. Fewer would read the weight more often, and more would hold more.
@@ -81,7 +82,7 @@ def is_linear(eqn: JaxprEqn, moving: Sequence[int]) -> bool:
     return linear or name in ("reduce_sum", "select_n")
 
 
-def choose(jaxpr: Any, dot: JaxprEqn, wanted: Collection[Var], weight: int) -> Cut | str:
+def choose(jaxpr: AnyJaxpr, dot: JaxprEqn, wanted: Collection[Var], weight: int) -> Cut | str:
     """Returns the best way to cut a head, or why there is none.
 
     Args:
@@ -107,7 +108,7 @@ def choose(jaxpr: Any, dot: JaxprEqn, wanted: Collection[Var], weight: int) -> C
     return reasons[0]
 
 
-def _count(axis: Axis, rows: int, aval: Any) -> int:
+def _count(axis: Axis, rows: int, aval: Aval) -> int:
     """Returns a number of chunks, which divides each device's share of `axis` if it can."""
     mesh = aval.sharding.mesh
     devices = math.prod(mesh.shape[name] for name in (*mesh.auto_axes, *mesh.explicit_axes))
@@ -120,7 +121,9 @@ def _count(axis: Axis, rows: int, aval: Any) -> int:
     return aim if 2 * best <= aim <= room == axis.size else best
 
 
-def _divide(jaxpr: Any, dot: Any, wanted: Collection[Var], cut: Cut, flow: axes.Flow) -> Cut | str:
+def _divide(
+    jaxpr: AnyJaxpr, dot: Eqn, wanted: Collection[Var], cut: Cut, flow: axes.Flow
+) -> Cut | str:
     limit, inside = dot.outvars[0].aval.size // SMALL, cut.inside
     inside.update(dot.outvars)
     kept: dict[tuple[Var, JaxprEqn | None], None] = {}

@@ -10,6 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from autoprec import _jax
 from autoprec._cast.region import CURRENT
+from autoprec._jax import Array, Aval
 from autoprec._passes.loss_head.loops import Loops
 from autoprec._policy.dtypes import F32
 
@@ -18,16 +19,16 @@ def differentiable(loops: Loops, means: Sequence[int], plain: bool) -> Callable[
     """Returns the function that runs the loops, with derivatives that never hold the logits."""
     avals, count = loops.avals, len(loops.avals)
 
-    def call(fn: Callable[..., Any], avals: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+    def call(fn: Callable[..., Any], avals: Sequence[Aval], arrays: Sequence[Array]) -> list[Any]:
         return fn(*arrays) if plain else _jax.deferred(_outside_blocks(fn), avals, arrays)
 
-    def again(*arrays: Any) -> list[Any]:
+    def again(*arrays: Array) -> list[Any]:
         """Takes what the chunks kept too, so that only their derivatives need another loop."""
         arrays, kept = arrays[: -len(loops.kept_avals)], arrays[-len(loops.kept_avals) :]
         made = loops.chunks(*arrays)
         return loops.finish(list(map(_known, made, kept)), arrays)
 
-    def jvp(arrays: Sequence[Any], dots: dict[int, Any]) -> tuple[list[Any], list[Any]]:
+    def jvp(arrays: Sequence[Array], dots: dict[int, Any]) -> tuple[list[Any], list[Any]]:
         types = [jax.typeof(arrays[i]).to_ct_aval() for i in dots]
         # Under shard_map, a gradient that is summed over devices cannot wait for their cotangents.
         fused = [i for i in means if all(aval.mat == avals[i].mat for aval in types)]
@@ -65,7 +66,7 @@ _known.defjvp(lambda xs, dots: (xs[1], dots[0]))
 def _outside_blocks(fn: Callable[..., Any]) -> Callable[..., Any]:
     """A program may be lowered inside a block, whose traces of jits are not ours to fill."""
 
-    def outside(*arrays: Any) -> Any:
+    def outside(*arrays: Array) -> Any:
         with CURRENT(None):
             return fn(*arrays)
 

@@ -13,6 +13,7 @@ from autoprec import _jax
 from autoprec._cast.values import cast
 from autoprec._facts import axes
 from autoprec._facts.layouts import Axis, Layout, Span, axes_of, only, shape_of
+from autoprec._jax import AnyJaxpr, Array, Aval
 from autoprec._passes.loss_head import spellings
 from autoprec._passes.loss_head.cuts import Cut
 from autoprec._policy.dtypes import CASTABLE, F32
@@ -46,7 +47,7 @@ class Loops:
 
     def __init__(
         self,
-        jaxpr: Any,
+        jaxpr: AnyJaxpr,
         cut: Cut,
         wanted: Sequence[Var],
         bind: axes.Bind,
@@ -76,21 +77,21 @@ class Loops:
         self.kept_avals = [_stored(axes.block_aval(var.aval, x, {})) for var, x in pairs]
         self.avals = [_stored(var.aval) for var in wanted]
 
-    def values(self, *arrays: Any) -> list[Any]:
+    def values(self, *arrays: Array) -> list[Any]:
         """Returns the results."""
         return self.finish(self.chunks(*arrays), arrays)
 
-    def chunks(self, *arrays: Any) -> list[Any]:
+    def chunks(self, *arrays: Array) -> list[Any]:
         """Returns what the chunks keep. Its derivative makes each chunk's logits again."""
         sources = self._prepare(*arrays)
         chunk = self._chunk_given(sources)
 
         def body(_: None, pieces: Some) -> tuple[None, list[Any]]:
-            return None, _jax.checkpoint(chunk, *_merged(pieces, sources))
+            return None, _jax.checkpoint(chunk, *_jax.swapped(sources, pieces))
 
         return self._join(lax.scan(body, None, self._stacks(sources), self._cut.count)[1])
 
-    def finish(self, kept: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+    def finish(self, kept: Sequence[Any], arrays: Sequence[Array]) -> list[Any]:
         """Returns the results, given what the chunks kept."""
         jaxpr, consts = _jax.split_closed(self._jaxpr)
         given = dict(zip(self._cut.kept, kept, strict=False))
@@ -104,7 +105,7 @@ class Loops:
             env.update(zip(eqn.outvars, self._bind(eqn, *operands), strict=True))
         return [_wide(env[var]) for var in self._wanted]
 
-    def with_gradients(self, means: Sequence[int], moving: list[int], *arrays: Any) -> list[Any]:
+    def with_gradients(self, means: Sequence[int], moving: list[int], *arrays: Array) -> list[Any]:
         """Returns the results, what was kept, and the gradient of each result in `means`.
 
         The gradients are by the inputs in `moving`. A mean is affine in what is kept, so each
@@ -116,7 +117,7 @@ class Loops:
         blank = list(map(_jax.zeros, self.kept_avals))
 
         def mean(rows: Some, inputs: Some, kept: Sequence[Any], index: int) -> Any:
-            return self.finish(_merged(rows, kept), _merged(inputs, arrays))[index]
+            return self.finish(_jax.swapped(kept, rows), _jax.swapped(arrays, inputs))[index]
 
         def differentiated(operands: list[Any], seeds: list[Some]) -> tuple[list[Any], list[Some]]:
             given = {i: operands[i] for i in moved}
@@ -132,7 +133,7 @@ class Loops:
 
         def body(sums: list[Some], xs: tuple[Some, list[Some]]) -> tuple[list[Some], Any]:
             once = jax.checkpoint(differentiated, prevent_cse=False)  # For second derivatives.
-            kept, grads = once(_merged(xs[0], sources), xs[1])
+            kept, grads = once(_jax.swapped(sources, xs[0]), xs[1])
             sums = [{i: x + g[i] for i, x in s.items()} for s, g in zip(sums, grads, strict=True)]
             return sums, (kept, [self._stacks(g) for g in grads])
 
@@ -147,7 +148,7 @@ class Loops:
         results = [*self.finish(kept, arrays), *kept]
         for index, summed, stacked in zip(means, sums, parts, strict=True):
             zeros = [_jax.zeros(jax.typeof(x).to_ct_aval()) for x in sources]
-            [through] = unprepare(_merged(summed | stacked, zeros))
+            [through] = unprepare(_jax.swapped(zeros, summed | stacked))
             direct = jax.grad(mean, 1)({}, inputs, kept, index)
             results += [through[i] + direct[i] for i in moving]
         return results
@@ -169,7 +170,7 @@ class Loops:
                 found.update(x for x in eqn.outvars if jnp.issubdtype(x.aval.dtype, jnp.inexact))
         return [i for i, (var, _) in enumerate(self._plan.sources) if var in found]
 
-    def _prepare(self, *arrays: Any) -> list[Any]:
+    def _prepare(self, *arrays: Array) -> list[Any]:
         """Returns the sources: stacks of chunks, or in float32, since their gradients are sums."""
         sources = self._plan.prepare(arrays, self._bind)
         for i, (_, layout) in enumerate(self._plan.sources):
@@ -182,7 +183,7 @@ class Loops:
             )
         return sources
 
-    def _pin(self, index: int, array: Any) -> Any:
+    def _pin(self, index: int, array: Array) -> Any:
         """Keeps the compiler from gathering a weight, or scattering its gradient, in each chunk."""
         mesh = self._cut.mesh
         if index not in self._operands or not mesh.auto_axes or mesh.explicit_axes:
@@ -204,15 +205,15 @@ class Loops:
             if not self._stacked[i]
         }
 
-        def chunk(*pieces: Any) -> list[Any]:
+        def chunk(*pieces: Array) -> list[Any]:
             given = {i: _read_as(self._pin(i, pieces[i]), x) for i, x in weights.items()}
             bind = spellings.picking(self._bind, cut.inside)
-            out = list(map(_wide, self._plan.run(_merged(given, pieces), self._block, bind)))
+            out = list(map(_wide, self._plan.run(_jax.swapped(pieces, given), self._block, bind)))
             return [cut.reduced(x, *pair) for x, pair in zip(out, cut.kept, strict=True)]
 
         return chunk
 
-    def _split(self, array: Any, layout: Layout, padding: str) -> Any:
+    def _split(self, array: Array, layout: Layout, padding: str) -> Any:
         """Returns the stack of an array's chunks."""
         count, size = self._cut.count, self._block[self._cut.axis].size
         major, rows, minor = _spread(layout, self._cut.axis)
@@ -237,16 +238,12 @@ class Loops:
 
 
 @jax.custom_jvp
-def _read_as(array: Any, copy: Any) -> Any:
+def _read_as(array: Array, copy: Any) -> Any:
     """Returns `array` by reading a copy of it, which may be narrower. The gradient is `array`'s."""
     return cast(copy, array.dtype)
 
 
 _read_as.defjvp(lambda xs, dots: (_read_as(*xs), dots[0]))
-
-
-def _merged(some: Some, arrays: Sequence[Any]) -> list[Any]:
-    return [some.get(i, x) for i, x in enumerate(arrays)]
 
 
 def _spread(layout: Layout, axis: Axis) -> tuple[list[int], int, list[int]]:
@@ -256,9 +253,9 @@ def _spread(layout: Layout, axis: Axis) -> tuple[list[int], int, list[int]]:
     return sizes[:at], sizes[at], sizes[at + 1 :]
 
 
-def _wide(array: Any) -> Any:
+def _wide(array: Array) -> Any:
     return cast(array, F32) if jax.typeof(array).dtype in CASTABLE else array
 
 
-def _stored(aval: Any) -> Any:
+def _stored(aval: Aval) -> Any:
     return aval.update(dtype=F32, weak_type=False) if aval.dtype in CASTABLE else aval

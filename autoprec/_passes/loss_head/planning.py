@@ -11,7 +11,7 @@ from autoprec import _jax
 from autoprec._cast import marks
 from autoprec._facts import axes, summaries
 from autoprec._formats.quantized import is_delayed
-from autoprec._jax import Eqn
+from autoprec._jax import AnyJaxpr, Array, Eqn
 from autoprec._passes import fragments
 from autoprec._passes.fragments import Fragment
 from autoprec._passes.loss_head import cuts, finding, spellings
@@ -140,7 +140,7 @@ def _plan(fragment: Fragment, head: int, with_logits: bool) -> tuple[Callable[..
     """
     if not axes.has_static_shapes(fragment.jaxpr):
         return "its shapes are symbolic or empty"
-    jaxpr: Any = spellings.with_batched_gathers(fragment.jaxpr)
+    jaxpr: AnyJaxpr = spellings.with_batched_gathers(fragment.jaxpr)
     for _ in range(len(jaxpr.eqns)):
         sliced = (spellings.with_rows_sliced_first(jaxpr, dot.outvars[0]) for dot in _dots(jaxpr))
         if (first := next(filter(None, sliced), None)) is None:
@@ -154,7 +154,7 @@ def _plan(fragment: Fragment, head: int, with_logits: bool) -> tuple[Callable[..
     if isinstance(cut, str):
         return cut
 
-    def bind(eqn: Eqn, *arrays: Any, **changed: Any) -> list[Any]:
+    def bind(eqn: Eqn, *arrays: Array, **changed: Any) -> list[Any]:
         return fragment.bind(eqn, *arrays, wide=eqn in decided, **changed)
 
     dtypes = {dot: (f.operand_dtype, m.reduce_dtype) for dot, (m, f, _) in decided.items() if f}
@@ -175,7 +175,7 @@ def _plan(fragment: Fragment, head: int, with_logits: bool) -> tuple[Callable[..
         means, how = [], f"the backward pass makes each chunk's logits again{why}"
     small = differentiable(loops, means[-_MEANS:], plain)
 
-    def run(*arrays: Any) -> list[Any]:
+    def run(*arrays: Array) -> list[Any]:
         if not with_logits:
             return small(*arrays)
         [logits] = dots[0].outvars
@@ -187,7 +187,7 @@ def _plan(fragment: Fragment, head: int, with_logits: bool) -> tuple[Callable[..
     return run, f"{cut.count} chunks of {-(-cut.rows // cut.count)} rows, float32 logits; {how}"
 
 
-def _dots(jaxpr: Any) -> list[Eqn]:
+def _dots(jaxpr: AnyJaxpr) -> list[Eqn]:
     """Returns the dots that make logits, which are those with no other dot behind them."""
     dots, later = [], set[Var]()
     for eqn in jaxpr.eqns:

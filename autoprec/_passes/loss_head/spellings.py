@@ -14,11 +14,12 @@ from autoprec import _jax
 from autoprec._facts import axes, links
 from autoprec._facts.expansions import SMALL
 from autoprec._facts.layouts import Span, shape_of
+from autoprec._jax import AnyJaxpr, Array, Atom, Eqn
 
 _PASS_ON = ("convert_element_type", "pvary")
 
 
-def with_rows_sliced_first(jaxpr: Any, logits: Any) -> Any:
+def with_rows_sliced_first(jaxpr: AnyJaxpr, logits: Any) -> Any:
     """Returns the jaxpr with `(x @ w)[:, :-1]` as `x[:, :-1] @ w`, or None if it has no such op."""
     slices = [e for e in jaxpr.eqns if e.primitive.name == "slice" and not e.params["strides"]]
     slices = [eqn for eqn in slices if eqn.invars[0].aval.size * SMALL > logits.aval.size]
@@ -46,13 +47,13 @@ def with_rows_sliced_first(jaxpr: Any, logits: Any) -> Any:
     return None
 
 
-def _in_place(eqn: JaxprEqn, *arrays: Any, **changed: Any) -> list[Any]:
+def _in_place(eqn: JaxprEqn, *arrays: Array, **changed: Any) -> list[Any]:
     with _jax.located(eqn.source_info.traceback, eqn.source_info.name_stack):
         return _jax.bind(eqn, arrays, **changed)
 
 
-def _replaced(jaxpr: Any, old: JaxprEqn, new: Callable[[Sequence[Any]], list[Any]]) -> Any:
-    def run(*xs: Any) -> list[Any]:
+def _replaced(jaxpr: AnyJaxpr, old: JaxprEqn, new: Callable[[Sequence[Any]], list[Any]]) -> Any:
+    def run(*xs: Array) -> list[Any]:
         once = functools.cache(lambda: new(xs))  # The program may take the same slice twice.
 
         def apply(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
@@ -64,14 +65,14 @@ def _replaced(jaxpr: Any, old: JaxprEqn, new: Callable[[Sequence[Any]], list[Any
     return _jax.split_closed(_jax.inlined(_jax.trace(run, [x.aval for x in jaxpr.invars])))[0]
 
 
-def with_batched_gathers(jaxpr: Any) -> Any:
+def with_batched_gathers(jaxpr: AnyJaxpr) -> Any:
     """Returns the jaxpr with `x[arange(n), labels]` as `take_along_axis` would bind it."""
     known = _jax.makers(jaxpr)
     eqns = [_batched(e, known) if e.primitive.name == "gather" else e for e in jaxpr.eqns]
     return jaxpr.replace(eqns=_jax.needed(eqns, jaxpr.outvars))
 
 
-def _batched(eqn: Any, known: Mapping[Var, JaxprEqn]) -> JaxprEqn:
+def _batched(eqn: Eqn, known: Mapping[Var, JaxprEqn]) -> JaxprEqn:
     (operand, indices), numbers = eqn.invars, eqn.params["dimension_numbers"]
     maker = known.get(indices) if isinstance(indices, Var) else None
     shape, result = operand.aval.shape, eqn.outvars[0].aval.shape
@@ -97,7 +98,7 @@ def _batched(eqn: Any, known: Mapping[Var, JaxprEqn]) -> JaxprEqn:
     return eqn
 
 
-def _counts_along(atom: Any, known: Mapping[Var, JaxprEqn]) -> int | None:
+def _counts_along(atom: Atom, known: Mapping[Var, JaxprEqn]) -> int | None:
     """Returns the dimension along which some indices are 0, 1, 2..., if they are an `arange`."""
     eqn = known.get(atom) if isinstance(atom, Var) else None
     if eqn is None or atom.aval.dtype.kind not in "iu" or atom.aval.dtype.itemsize < 4:
@@ -116,14 +117,14 @@ def _counts_along(atom: Any, known: Mapping[Var, JaxprEqn]) -> int | None:
     return _counts_along(eqn.invars[0], known) if name in _PASS_ON else None
 
 
-def _is_zero(atom: Any, known: Mapping[Var, JaxprEqn]) -> bool:
+def _is_zero(atom: Atom, known: Mapping[Var, JaxprEqn]) -> bool:
     if isinstance(atom, Literal):
         return not np.any(atom.val)
     eqn = known.get(atom)
     return eqn is not None and eqn.primitive.name in _PASS_ON and _is_zero(eqn.invars[0], known)
 
 
-def _picks_one_a_row(eqn: Any) -> bool:
+def _picks_one_a_row(eqn: Eqn) -> bool:
     """Returns whether an op is a gather of one float from each row, in the order of the rows."""
     if eqn.primitive.name != "gather":
         return False
@@ -151,7 +152,7 @@ def picking(bind: axes.Bind, logits: Collection[Var]) -> axes.Bind:
     """
     shifts: dict[int, tuple[Any, JaxprEqn, Sequence[Any]]] = {}
 
-    def picked(array: Any, indices: Any, dim: int) -> Any:
+    def picked(array: Array, indices: Any, dim: int) -> Any:
         if id(array) in shifts:
             _, eqn, (before, shift) = shifts[id(array)]
             if (
@@ -162,7 +163,7 @@ def picking(bind: axes.Bind, logits: Collection[Var]) -> axes.Bind:
                 return bind(eqn, picked(before, indices, dim), shift)[0]
         return _masked(dim, array.astype(jnp.promote_types(array.dtype, np.float32)), indices)
 
-    def bound(eqn: JaxprEqn, *arrays: Any, **changed: Any) -> list[Any]:
+    def bound(eqn: JaxprEqn, *arrays: Array, **changed: Any) -> list[Any]:
         if not _picks_one_a_row(eqn) or eqn.invars[0] not in logits:
             results = bind(eqn, *arrays, **changed)
             if eqn.primitive.name in ("add", "sub") and np.ndim(arrays[0]):
@@ -184,7 +185,7 @@ def picking(bind: axes.Bind, logits: Collection[Var]) -> axes.Bind:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _masked(dim: int, array: Any, indices: Any) -> Any:
+def _masked(dim: int, array: Array, indices: Any) -> Any:
     """Returns the element at each index, as a maximum that shares the pass for the row's own."""
     return jnp.where(_positions(dim, array, indices) == indices, array, -np.inf).max(
         dim, keepdims=True
@@ -197,6 +198,6 @@ def _masked_jvp(dim: int, primals: Any, dots: Any) -> tuple[Any, Any]:
     return _masked(dim, *primals), tangents.sum(dim, keepdims=True)
 
 
-def _positions(dim: int, array: Any, indices: Any) -> Any:
+def _positions(dim: int, array: Array, indices: Any) -> Any:
     sharding = jax.typeof(array).sharding
     return lax.broadcasted_iota(indices.dtype, array.shape, dim, out_sharding=sharding)

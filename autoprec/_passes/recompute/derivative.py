@@ -18,7 +18,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from autoprec import _jax
 from autoprec._cast import marks
 from autoprec._cast.values import cast
-from autoprec._jax import size_of
+from autoprec._jax import Array, DType, Eqn, size_of
 from autoprec._passes.recompute import keeping, peepholes, relu
 from autoprec._policy import safety
 from autoprec._policy.dtypes import FP16, NARROW
@@ -38,7 +38,7 @@ class Chain:
     jaxpr: Jaxpr
     stored: Sequence[Any]
     products: Sequence[bool]
-    dtype: Any
+    dtype: DType
 
     @functools.cached_property
     def rebuilding(self) -> keeping.Kept | None:
@@ -63,21 +63,21 @@ def recomputing(chain: Chain, rebuilding: keeping.Kept | None) -> Callable[..., 
             last = [] if chain.dtype is None else [operand(values[0])]
         return [*values[:count], *last], list(values[count:])
 
-    def narrow(array: Any) -> Any:
+    def narrow(array: Array) -> Any:
         return cast(array, chain.dtype)
 
     @jax.custom_jvp
-    def recomputed(*arrays: Any) -> tuple[Any, Any]:
+    def recomputed(*arrays: Array) -> tuple[Any, Any]:
         return arranged(_jax.evaluate(jaxpr, arrays), narrow)
 
-    def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-        moving = [not isinstance(x, SymbolicZero) for x in tangents]
+    def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Any, Any]:
+        moving = [i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)]
         edited = peepholes.edited(jaxpr, chain.products, chain.dtype)
         both = _jax.linearized(edited, [var.aval for var in jaxpr.invars], moving)
-        tangents = [x for x in tangents if not isinstance(x, SymbolicZero)]
+        both, tangents = _jax.split_closed(both)[0], [tangents[i] for i in moving]
         values, operand, dots = _differentiate(chain, both, primals, tangents)
 
-        def narrow_dot(dot: Any) -> Any:
+        def narrow_dot(dot: Eqn) -> Any:
             # This keeps XLA from widening a matmul's gradient before it transposes or stores it.
             return keeping.hidden(narrow(dot)) if chain.dtype in NARROW else narrow(dot)
 
@@ -88,7 +88,7 @@ def recomputing(chain: Chain, rebuilding: keeping.Kept | None) -> Callable[..., 
 
 
 def _differentiate(
-    chain: Chain, both: Jaxpr, primals: Sequence[Any], tangents: Sequence[Any]
+    chain: Chain, both: Jaxpr, primals: Sequence[Array], tangents: Sequence[Array]
 ) -> tuple[list[Any], Any, list[Any]]:
     """Returns a chain's results, the first in its matmul's dtype, and the results' tangents."""
     count, eqns = len(both.outvars) // 2, _with_direct_masks(both)

@@ -17,7 +17,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from autoprec import _jax
 from autoprec._cast.values import cast
-from autoprec._jax import dtype_of, size_of
+from autoprec._jax import Array, Atom, Eqn, dtype_of, size_of
 from autoprec._policy import safety
 from autoprec._policy.dtypes import CASTABLE, NARROW
 
@@ -40,11 +40,11 @@ class Kept:
     exact: list[Var]
     statistics: list[Var]
 
-    def stored(self, arrays: Sequence[Any]) -> list[Any]:
+    def stored(self, arrays: Sequence[Array]) -> list[Any]:
         """Returns the chain's inputs as they are saved."""
         return [cast(x, d) if d in NARROW else x for x, d in zip(arrays, self.dtypes, strict=True)]
 
-    def forward(self, jaxpr: Jaxpr, arrays: Sequence[Any]) -> list[Any]:
+    def forward(self, jaxpr: Jaxpr, arrays: Sequence[Array]) -> list[Any]:
         """Returns the results of the forward pass, which computes the kept values.
 
         Nothing saves the operand of a maximum, so XLA would compute it once for the maximum and
@@ -68,7 +68,7 @@ class Kept:
 
         return _jax.evaluate(jaxpr, arrays, apply)
 
-    def run(self, arrays: Sequence[Any], given: Mapping[Var, Any]) -> list[Any]:
+    def run(self, arrays: Sequence[Array], given: Mapping[Var, Any]) -> list[Any]:
         """Returns the results, from the `stored` inputs, any tangents, and the kept values."""
         inputs: Sequence[Any] = self.jaxpr.invars
         count = len(self.dtypes)
@@ -80,7 +80,7 @@ class Kept:
         return _jax.evaluate(ops, list(env.values()))
 
 
-def hidden(array: Any) -> Any:
+def hidden(array: Array) -> Any:
     """Keeps XLA from seeing that the forward pass has computed the same things from `array`."""
     return lax.optimization_barrier(array) if jax.typeof(array).shape else array
 
@@ -136,7 +136,7 @@ def choose(jaxpr: Jaxpr, dtypes: Sequence[Any]) -> Kept:
     return Kept(jaxpr, dtypes, *walk(set(masks))[:2])
 
 
-def _decides(eqn: Any) -> bool:
+def _decides(eqn: Eqn) -> bool:
     """Returns whether a small change of an op's floating-point operands can make a large one."""
     floats = [x for x in eqn.invars if jnp.issubdtype(x.aval.dtype, jnp.inexact)]
     if not floats:
@@ -155,7 +155,7 @@ def has_extremes(jaxpr: Jaxpr) -> bool:
     return any(safety.has(eqn, safety.EXTREME) for eqn in _jax.walk(jaxpr))
 
 
-def is_statistic(eqn: Any) -> bool:
+def is_statistic(eqn: Eqn) -> bool:
     if safety.kind_of(eqn) != safety.REDUCTION:
         return False
     return math.prod(size_of(eqn.invars[0].aval.shape[a]) for a in eqn.params["axes"]) >= SHRINKS
@@ -177,7 +177,7 @@ def _near_pole(eqn: JaxprEqn, makers: Mapping[Var, JaxprEqn]) -> list[Var]:
 _ANY, _NOT_NEGATIVE, _POSITIVE = range(3)
 
 
-def _floor(makers: Mapping[Var, JaxprEqn], atom: Any, depth: int = 8) -> int:
+def _floor(makers: Mapping[Var, JaxprEqn], atom: Atom, depth: int = 8) -> int:
     """Returns what is known of a value's sign by the way that it is made."""
     if isinstance(atom, Literal):
         return _POSITIVE if atom.val > 0 else _NOT_NEGATIVE if atom.val == 0 else _ANY

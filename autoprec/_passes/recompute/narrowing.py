@@ -17,7 +17,7 @@ from autoprec._cast.caster import Caster
 from autoprec._cast.op import Op
 from autoprec._cast.values import Value, pinned
 from autoprec._facts.pasts import Past
-from autoprec._jax import dtype_of
+from autoprec._jax import Array, dtype_of
 from autoprec._passes.fragments import Fragment
 from autoprec._passes.program import Replacement, replacement, site_of
 from autoprec._policy import safety
@@ -49,7 +49,7 @@ def narrowable(fragment: Fragment) -> set[JaxprEqn]:
     return {eqn for eqn in found if dtype_of(eqn.outvars[0].aval) in CASTABLE}
 
 
-def run(fragment: Fragment, narrow: set[JaxprEqn], dtype: np.dtype, *arrays: Any) -> list[Any]:
+def run(fragment: Fragment, narrow: set[JaxprEqn], dtype: np.dtype, *arrays: Array) -> list[Any]:
     """Returns the fragment's results as they are computed, with the ops in `narrow` in `dtype`."""
 
     def apply(eqn: JaxprEqn, operands: list[Value]) -> list[Value]:

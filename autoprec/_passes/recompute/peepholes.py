@@ -13,7 +13,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from autoprec import _jax
 from autoprec._cast import marks
 from autoprec._cast.values import cast
-from autoprec._jax import size_of
+from autoprec._jax import AnyJaxpr, Array, Atom, DType, Params, size_of
 from autoprec._passes.recompute import relu
 from autoprec._policy import safety
 from autoprec._policy.dtypes import F32, NARROW
@@ -36,7 +36,7 @@ def peephole(why: str) -> Callable[[Peephole], Peephole]:
     return register
 
 
-def edited(jaxpr: Jaxpr, products: Sequence[bool], dtype: Any) -> Callable[..., list[Any]]:
+def edited(jaxpr: Jaxpr, products: Sequence[bool], dtype: DType) -> Callable[..., list[Any]]:
     """Returns the chain as a function, with every peephole in its derivative."""
     edits = {
         var: (note, edit) for note, rule in _PEEPHOLES for var, edit in rule(jaxpr, products, dtype)
@@ -44,10 +44,10 @@ def edited(jaxpr: Jaxpr, products: Sequence[bool], dtype: Any) -> Callable[..., 
     return functools.partial(_run, jaxpr, edits)
 
 
-def _run(jaxpr: Jaxpr, edits: Mapping[Var, tuple[marks.Note, Edit]], *arrays: Any) -> list[Any]:
+def _run(jaxpr: Jaxpr, edits: Mapping[Var, tuple[marks.Note, Edit]], *arrays: Array) -> list[Any]:
     env: dict[Var, Any] = {}
 
-    def store(var: Var, array: Any) -> Any:
+    def store(var: Var, array: Array) -> Any:
         env[var] = array
         if var in edits:
             with jax.named_scope(edits[var][0]):
@@ -61,11 +61,11 @@ def _run(jaxpr: Jaxpr, edits: Mapping[Var, tuple[marks.Note, Edit]], *arrays: An
 
 
 @peephole("the bias sums its matmul's 16-bit gradient, so XLA has no float32 copy to write out")
-def narrow_bias_gradient(jaxpr: Any, products: Sequence[bool], dtype: Any) -> Edits:
+def narrow_bias_gradient(jaxpr: AnyJaxpr, products: Sequence[bool], dtype: DType) -> Edits:
     makers = _jax.makers(jaxpr)
     results = [v for v, is_product in zip(jaxpr.invars, products, strict=True) if is_product]
 
-    def before(kind: str, atom: Any) -> Any:
+    def before(kind: str, atom: Atom) -> Any:
         while isinstance(atom, Var) and atom in makers:
             if safety.kind_of(makers[atom]) != kind:
                 break
@@ -81,14 +81,14 @@ def narrow_bias_gradient(jaxpr: Any, products: Sequence[bool], dtype: Any) -> Ed
 
 
 @peephole("a ReLU passes on its matmul's 16-bit gradient, so XLA stores half as much")
-def narrow_relu_gradient(jaxpr: Any, products: Sequence[bool], dtype: Any) -> Edits:
+def narrow_relu_gradient(jaxpr: AnyJaxpr, products: Sequence[bool], dtype: DType) -> Edits:
     x = relu.operand(_jax.makers(jaxpr), jaxpr.outvars[0], dtype) if dtype in NARROW else None
     if x is not None and x.aval.shape and x.aval.dtype == F32:
         yield _rounded(x, dtype)  # Exact, unless a skip connection adds to the gradient.
 
 
 @peephole("in (x - mean) * gain, the mean's gradient shares its sum with a bias's")
-def shared_mean_gradient(jaxpr: Any, products: Sequence[bool], dtype: Any) -> Edits:
+def shared_mean_gradient(jaxpr: AnyJaxpr, products: Sequence[bool], dtype: DType) -> Edits:
     makers: relu.Makers = _jax.makers(jaxpr)
     readers = _jax.readers(jaxpr)
     for eqn in jaxpr.eqns:
@@ -156,7 +156,7 @@ def _picked(pool: JaxprEqn, ops: Jaxpr, passes_nan: bool, env: Mapping[Any, Any]
     return _jax.evaluate(ops, [picked], smaller)[0]
 
 
-def _has_no_empty_window(params: dict[str, Any]) -> bool:
+def _has_no_empty_window(params: Params) -> bool:
     """A window that holds only padding gives -inf, which a ReLU after it would change."""
     sizes = zip(params["padding"], params["window_dimensions"], strict=True)
     dense = {*params["base_dilation"], *params["window_dilation"]} == {1}
@@ -174,7 +174,7 @@ def _centred(variables: Sequence[Var], env: Mapping[Any, Any]) -> Any:
 
 
 @jax.custom_jvp
-def standing_in(value: Any, array: Any) -> Any:
+def standing_in(value: Any, array: Array) -> Any:
     """Returns `value` with the derivative of `array`."""
     return value
 
@@ -196,7 +196,7 @@ def _with_mean_gradient_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_rounded_gradient(dtype: np.dtype, array: Any) -> Any:
+def _with_rounded_gradient(dtype: np.dtype, array: Array) -> Any:
     return array
 
 

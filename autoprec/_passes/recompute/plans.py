@@ -11,7 +11,7 @@ from jax.extend.core import Var
 from autoprec import _jax
 from autoprec._cast import marks
 from autoprec._cast.values import Value, cast
-from autoprec._jax import Eqn
+from autoprec._jax import Array, Eqn
 from autoprec._passes.fragments import Fragment
 from autoprec._passes.program import Replacement, in_rewrite, named_jit, replacement
 from autoprec._passes.recompute import derivative, narrowing, peepholes
@@ -24,7 +24,7 @@ _NARROW = "safe ops that lead to a matmul run in the policy's activation_dtype"
 _RECOMPUTE = "the backward pass computes these cheap ops again, rather than saving float32 values"
 
 
-class _Plan(NamedTuple):
+class _Recomputed(NamedTuple):
     """How to bind a chain.
 
     Attributes:
@@ -74,16 +74,16 @@ def chain(
 @_jax.cache
 def _plan(
     fragment: Fragment, stored: Sequence[Any], dtype: np.dtype | None, narrow: np.dtype, again: bool
-) -> _Plan:
+) -> _Recomputed:
     narrowed = narrowing.narrowable(fragment) if narrow in NARROW else set()
     forward = functools.partial(narrowing.run, fragment, narrowed, narrow)
     if not again:
 
-        def run(*arrays: Any) -> tuple[list[Any], list[Any]]:
+        def run(*arrays: Array) -> tuple[list[Any], list[Any]]:
             [result] = forward(*arrays)
             return [result, cast(result, dtype)], []  # type: ignore[arg-type]
 
-        return _Plan(named_jit(run, "narrow_activations"))
+        return _Recomputed(named_jit(run, "narrow_activations"))
     products = [
         x.activation and own in NARROW for x, own in zip(fragment.pasts, stored, strict=True)
     ]
@@ -93,11 +93,11 @@ def _plan(
         jaxpr = _jax.split_closed(_jax.inlined(_jax.trace(forward, avals)))[0]
         return Chain(peepholes.pool_before_relu(jaxpr), stored, products, dtype)
 
-    def recomputed(*arrays: Any) -> tuple[list[Any], list[Any]]:
+    def recomputed(*arrays: Array) -> tuple[list[Any], list[Any]]:
         found = cast_for(*map(jax.typeof, arrays))
         return derivative.recomputing(found, found.rebuilding if rebuilds else None)(*arrays)
 
     pairs = zip(fragment.jaxpr.invars, stored, strict=True)
     avals = (var.aval.update(dtype=own) for var, own in pairs)
     rebuilds = cast_for(*avals).rebuilding if narrow in NARROW else None
-    return _Plan(named_jit(recomputed, "recompute"), rebuilds)
+    return _Recomputed(named_jit(recomputed, "recompute"), rebuilds)

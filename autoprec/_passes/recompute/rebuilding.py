@@ -18,7 +18,7 @@ from autoprec._cast.caster import Caster
 from autoprec._cast.op import Op
 from autoprec._cast.values import Value, cast
 from autoprec._formats.matmul import Format, Matmul
-from autoprec._jax import Aval, Eqn
+from autoprec._jax import Array, Aval, Eqn
 from autoprec._passes.program import Replacement, replacement, site_of
 from autoprec._passes.recompute.keeping import Kept
 from autoprec._policy.dtypes import NAMES
@@ -65,13 +65,13 @@ class _Rebuilding:
 
     def run(self, matmul: Matmul, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         plans = tuple(x.kept if x else None for x in self.chains)
-        what = _Product(self.inner, plans, matmul.key, matmul)
+        what = _Multiplication(self.inner, plans, matmul.key, matmul)
         with jax.named_scope(marks.labels("rebuild", _WHY)):
             return rebuilt(what, (lhs, rhs), tuple(x and x.origin for x in self.chains))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Product:
+class _Multiplication:
     """A matmul without its arrays. `key` stands for `matmul`, so that equal layers are equal."""
 
     format: Format
@@ -81,7 +81,7 @@ class _Product:
 
 
 @functools.partial(jax.jit, static_argnums=0)  # So JAX differentiates it once for all layers.
-def rebuilt(what: _Product, operands: tuple[Any, ...], origins: tuple[Any, ...]) -> Any:
+def rebuilt(what: _Multiplication, operands: tuple[Any, ...], origins: tuple[Any, ...]) -> Any:
     run = functools.partial(what.format.run, what.matmul)
 
     @jax.custom_jvp
@@ -95,12 +95,9 @@ def rebuilt(what: _Product, operands: tuple[Any, ...], origins: tuple[Any, ...])
                 for plan, x in zip(what.plans, kept, strict=True)
             ]
 
-        def of_moved(moved: dict[int, Any]) -> Any:
-            return run(*(moved.get(i, x) for i, x in enumerate(arrays)))
+        return _jax.pushed(lambda *xs: [run(*xs)], arrays, moving)[1]
 
-        return [jax.jvp(of_moved, ({i: arrays[i] for i in moving},), (moving,))[1]]
-
-    def again(plan: Kept, arrays: Sequence[Any], saved: Sequence[Any]) -> Any:
+    def again(plan: Kept, arrays: Sequence[Array], saved: Sequence[Any]) -> Any:
         given = dict(zip([*plan.exact, *plan.statistics], saved, strict=True))
         return cast(*plan.run(arrays, given), what.format.operand_dtype)  # type: ignore[call-arg]
 

@@ -10,6 +10,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from autoprec import _jax
 from autoprec._cast.values import cast
+from autoprec._jax import Atom, DType, Eqn
 from autoprec._policy.dtypes import F32, FP16
 
 _BELOW, _ABOVE = -3.0, 5.0
@@ -31,7 +32,7 @@ _SAME = ("convert_element_type", "broadcast_in_dim", "pvary")
 Makers = Mapping[Any, Any]
 
 
-def operand(makers: Makers, result: Any, dtype: Any = None) -> Any:
+def operand(makers: Makers, result: Any, dtype: DType = None) -> Any:
     """Returns the `x` of which `result` is `max(x, 0)`, however that is spelt; or None.
 
     On the way it may be rounded to `dtype`, and to nothing else.
@@ -50,14 +51,15 @@ def operand(makers: Makers, result: Any, dtype: Any = None) -> Any:
 
 def is_flat_at_zero(ops: Jaxpr) -> bool:
     """Returns whether a ReLU has the derivative `x > 0`."""
-    derivative = _jax.linearized(lambda x: _jax.evaluate(ops, [x]), [ops.invars[0].aval], [True])
+    derivative = _jax.linearized(lambda x: _jax.evaluate(ops, [x]), [ops.invars[0].aval], [0])
+    derivative = _jax.split_closed(derivative)[0]
     (primal, tangent), slope = derivative.invars, derivative.outvars[1]
     known = {v: eqn for v, eqn in _jax.makers(derivative).items() if not _jax.bodies(eqn)}
     points = ({primal: point, tangent: 7.0} for point in (_BELOW, 0.0, _ABOVE))
     return [at(known, slope, point) for point in points] == [0, 0, 7]
 
 
-def at(makers: Makers, atom: Any, given: dict[Any, Any], dtype: Any = None) -> Any:
+def at(makers: Makers, atom: Atom, given: dict[Any, Any], dtype: DType = None) -> Any:
     """Returns an element of `atom`, given one of some variables; None if we cannot tell."""
     if isinstance(atom, Literal):
         return 0.0 if atom.val == 0 else None
@@ -66,7 +68,7 @@ def at(makers: Makers, atom: Any, given: dict[Any, Any], dtype: Any = None) -> A
     return given.get(atom)
 
 
-def _result(makers: Makers, eqn: Any, var: Any, given: dict[Any, Any], dtype: Any) -> Any:
+def _result(makers: Makers, eqn: Eqn, var: Atom, given: dict[Any, Any], dtype: DType) -> Any:
     name = eqn.primitive.name
     if name not in (*_OPS, *_SAME, _jax.JIT, _jax.CUSTOM_JVP):
         return None
@@ -89,7 +91,7 @@ def tells_zero_from_below(mask: JaxprEqn, x: Var) -> bool:
     return mask.primitive.name not in (("gt", "le") if mask.invars[0] is x else ("lt", "ge"))
 
 
-def encoded(result: Any, x: Any, dtype: Any, signed: bool) -> Any:
+def encoded(result: Any, x: Any, dtype: DType, signed: bool) -> Any:
     """Returns a ReLU's result in 16 bits, from which `mask_from` can tell the sign of `x`.
 
     If `signed`, the zeros that stand for negative values are -0.0. No matmul can tell.
