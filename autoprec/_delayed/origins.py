@@ -100,26 +100,14 @@ def _delayed(rule: ScaledProduct, weight: Origin, lengths: tuple[int, ...]) -> D
 def _follow(
     eqn: JaxprEqn, operands: Origins, lengths: tuple[int, ...]
 ) -> tuple[list[Steps], Origins]:
-    name, params = eqn.primitive.name, eqn.params
-    if name == "scan":
-        return _follow_scan(eqn, operands, lengths)
-    if name == "cond":
-        branches = [find_steps(branch, operands[1:], lengths) for branch in params["branches"]]
-        # A branch returns zeros for the residuals of the others.
-        merged = [
-            next(filter(None, found), None) for found in zip(*(b[1] for b in branches), strict=True)
-        ]
-        return [steps for steps, _ in branches], merged
-    if name == "while":
-        start = params["cond_nconsts"]
-        steps, results = find_steps(params["body_jaxpr"], operands[start:], lengths)
-        return [steps], results
-    if safety.lookup(name).kind == safety.CALL:
-        steps, results = find_steps(_jax.called(eqn), operands, lengths)
-        return [steps], results
-    if name == "optimization_barrier":
+    if eqn.primitive.name == "optimization_barrier":
         return [], operands
-    return [], [_derived(eqn, operands, var.aval) for var in eqn.outvars]
+    if safety.kind_of(eqn) != safety.CALL:
+        return [], [_derived(eqn, operands, var.aval) for var in eqn.outvars]
+    found = [_enter(eqn, body, operands, lengths) for body in _jax.to_run(eqn) if body.returns]
+    # A branch returns zeros for the residuals of the others.
+    results = zip(*(origins for _, origins in found), strict=True)
+    return [steps for steps, _ in found], [next(filter(None, each), None) for each in results]
 
 
 def _derived(eqn: JaxprEqn, operands: Origins, aval: Any) -> Origin | None:
@@ -145,11 +133,13 @@ def _size(aval: Any) -> float:
     return aval.size if isinstance(aval.size, int) else float("inf")
 
 
-def _follow_scan(
-    eqn: JaxprEqn, operands: Origins, lengths: tuple[int, ...]
-) -> tuple[list[Steps], Origins]:
-    consts, carries = _jax.scan_arity(eqn.params)
-    depth = len(lengths)
+def _enter(
+    eqn: JaxprEqn, body: _jax.Body, operands: Origins, lengths: tuple[int, ...]
+) -> tuple[Steps, Origins]:
+    """Follows a body once. A `Walker` would join a carry's origins, and so rename its layer."""
+    inputs, depth = [operands[i] for i in body.operands], len(lengths)
+    if eqn.primitive.name != "scan":
+        return find_steps(body.jaxpr, inputs, lengths)
 
     def sliced(x: Origin) -> Origin:
         differs = x.stacked[0] if x.stacked else bool(x.name)
@@ -159,6 +149,6 @@ def _follow_scan(
         stacked = (depth in x.loops, *x.stacked) if is_stacked else x.stacked
         return Origin(x.name, tuple(loop for loop in x.loops if loop != depth), stacked)
 
-    inputs = [x and (sliced(x) if i >= consts + carries else x) for i, x in enumerate(operands)]
-    steps, results = find_steps(eqn.params["jaxpr"], inputs, (*lengths, eqn.params["length"]))
-    return [steps], [x and left(x, i >= carries) for i, x in enumerate(results)]
+    inputs = [x and (sliced(x) if i in body.rows else x) for i, x in enumerate(inputs)]
+    steps, results = find_steps(body.jaxpr, inputs, (*lengths, eqn.params["length"]))
+    return steps, [x and left(x, i >= len(body.carries)) for i, x in enumerate(results)]

@@ -30,6 +30,12 @@ class Body(NamedTuple):
     rows: range = range(0)
     returns: bool = True
 
+    def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        """Returns a loop's operands for this program: constants, first carries and stacks."""
+        given = [operands[i] for i in self.operands]
+        start, stop = self.carries.start, self.carries.stop
+        return given[:start], given[start:stop], given[stop:]
+
 
 def entered(eqn: Eqn) -> list[Body]:
     """Returns the programs of a call. There are none if we cannot tell what they are given."""

@@ -85,6 +85,4 @@ def is_arithmetic(eqn: JaxprEqn) -> bool:
 
 def devices(eqn: JaxprEqn) -> int:
     """Returns how many devices each run the program that `eqn` holds."""
-    if eqn.primitive.name != "shard_map":
-        return 1
-    return math.prod(eqn.params["mesh"].shape[axis] for axis in eqn.params["newly_manual_axes"])
+    return math.prod(_jax.mapped_axes(eqn).values())

@@ -50,16 +50,22 @@ def run(jaxpr: Any, *operands: Any) -> list[Any]:
     return _arrays(_jax.evaluate(jaxpr, operands, _apply))
 
 
+def _array(x: Any) -> Any:
+    return x.unscaled().values.astype(x.dtype) if isinstance(x, Stored) else x
+
+
 def _arrays(operands: Sequence[Any]) -> list[Any]:
-    return [x.unscaled().values.astype(x.dtype) if isinstance(x, Stored) else x for x in operands]
+    return list(map(_array, operands))
 
 
 def _apply(eqn: Any, operands: list[Any]) -> Sequence[Any]:
     name, params = eqn.primitive.name, eqn.params
     if not any(isinstance(x, Stored) for x in operands):
         return _jax.bind(eqn, operands)
-    if name in _CALLS and _can_rebuild(params):
-        return _CALLS[name](params, operands)
+    if name == _jax.JIT:
+        return _jit(eqn, operands)
+    if _jax.can_rebind(eqn):
+        return _call(eqn, operands)
     x, *rest = operands
     if name == "convert_element_type" and params["new_dtype"] in (F32, x.rounded):
         if params["sharding"] is None and not params["weak_type"]:
@@ -117,93 +123,25 @@ def _dot(eqn: Any, operands: list[Any]) -> list[Any]:
 
 def _custom_jvp(eqn: Any, operands: list[Any]) -> list[Any]:
     """Autocast makes such calls itself, so weights enter them. Only the rule gets wide ones."""
-    call = jax.custom_jvp(lambda operands: run(eqn.params["call_jaxpr"], *operands))
+    call = jax.custom_jvp(lambda operands: run(_jax.called(eqn), *operands))
     call.defjvp(functools.partial(jax.jvp, lambda operands: _jax.bind(eqn, _arrays(operands))))
     return call(operands)
 
 
-def _can_rebuild(params: dict[str, Any]) -> bool:
-    """`lax` cannot spell a choice by platform again, nor a loop whose predicate `vmap` batched."""
-    is_batched = "cond_jaxpr" in params and params["cond_jaxpr"].out_avals[0].shape
-    return not is_batched and params.get("branches_platforms") is None
+def _jit(eqn: Any, operands: Sequence[Any]) -> list[Any]:
+    def placed(x: Any, sharding: Any) -> Any:
+        is_free = sharding is None or isinstance(x, Stored)
+        return x if is_free else lax.with_sharding_constraint(x, sharding)
+
+    ins, outs = _jax.jit_shardings(eqn)
+    results = _jax.evaluate(_jax.called(eqn), list(map(placed, operands, ins)), _apply)
+    return list(map(placed, results, outs))
 
 
-def _jit(params: dict[str, Any], operands: Sequence[Any]) -> list[Any]:
-    def placed(values: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
-        return [
-            lax.with_sharding_constraint(x, sharding)
-            if isinstance(sharding, jax.sharding.Sharding) and not isinstance(x, Stored)
-            else x
-            for x, sharding in zip(values, shardings, strict=True)
-        ]
-
-    results = _jax.evaluate(params["jaxpr"], placed(operands, params["in_shardings"]), _apply)
-    return placed(results, params["out_shardings"])
-
-
-def _checkpoint(params: dict[str, Any], operands: Sequence[Any]) -> list[Any]:
-    return jax.checkpoint(lambda: run(params["jaxpr"], *operands), policy=params["policy"])()
-
-
-def _scan(params: dict[str, Any], operands: Sequence[Any]) -> list[Any]:
-    consts, carries = _jax.scan_arity(params)
-
-    def step(carry: list[Any], rows: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        results = run(params["jaxpr"], *operands[:consts], *carry, *rows)
-        return results[:carries], results[carries:]
-
-    def stacked(x: Any) -> Any:  # The steps may share their scales.
-        return jnp.broadcast_to(x, (params["length"], *x.shape[1:]))
-
-    start = _arrays(operands[consts : consts + carries])
-    stacks = [
-        jax.tree.map(stacked, x) if isinstance(x, Stored) else x
-        for x in operands[consts + carries :]
-    ]
-    options = {name: params[name] for name in ("length", "reverse", "unroll")}
-    carry, results = lax.scan(step, start, stacks, **options)
-    return [*carry, *results]
-
-
-def _while(params: dict[str, Any], operands: Sequence[Any]) -> list[Any]:
-    first = params["cond_nconsts"]
-    last = first + params["body_nconsts"]
-    return lax.while_loop(
-        lambda carry: run(params["cond_jaxpr"], *operands[:first], *carry)[0],
-        lambda carry: run(params["body_jaxpr"], *operands[first:last], *carry),
-        _arrays(operands[last:]),
-    )
-
-
-def _shard_map(params: dict[str, Any], operands: Sequence[Any]) -> list[Any]:
-    def spec_of(x: Any, spec: Any) -> Any:
-        if not isinstance(x, Stored):
-            return spec
-        # An axis that shares one scale has nothing to split.
-        shape = np.shape(x.scales)
-        split = (axis if size > 1 else None for axis, size in zip(spec, shape, strict=False))
-        return dataclasses.replace(x, values=spec, scales=jax.P(*split) if shape else None)
-
-    return jax.shard_map(
-        functools.partial(run, params["jaxpr"]),
-        mesh=params["mesh"],
-        in_specs=tuple(map(spec_of, operands, params["in_specs"])),
-        out_specs=list(params["out_specs"]),
-        axis_names=params["newly_manual_axes"],
-        check_vma=params["check_vma"],
-    )(*operands)
-
-
-def _cond(params: dict[str, Any], operands: Sequence[Any]) -> list[Any]:
-    branches = [functools.partial(run, branch, *operands[1:]) for branch in params["branches"]]
-    return lax.switch(operands[0], branches)
-
-
-_CALLS = {
-    _jax.JIT: _jit,
-    _jax.CHECKPOINT: _checkpoint,
-    "scan": _scan,
-    "while": _while,
-    "cond": _cond,
-    "shard_map": _shard_map,
-}
+def _call(eqn: Any, operands: Sequence[Any]) -> Sequence[Any]:
+    """A body returns arrays, so what a loop carries must start as one."""
+    bodies = _jax.to_run(eqn)
+    carried = {body.operands[i] for body in bodies for i in body.carries}
+    operands = [_array(x) if i in carried else x for i, x in enumerate(operands)]
+    runs = [lambda args, *_, body=body: (run(body.jaxpr, *args), None) for body in bodies]
+    return _jax.rebind(eqn, runs, operands)[0]

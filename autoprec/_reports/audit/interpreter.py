@@ -38,52 +38,45 @@ class Interpreter:
         return self.run(_jax.called(eqn), args, place)
 
     def _scan(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
-        start, size = _jax.scan_arity(eqn.params)
-        consts, carry, xs = args[:start], args[start : start + size], args[start + size :]
+        [body] = _jax.entered(eqn)
+        consts, carry, xs = body.split(args)
         length = eqn.params["length"]
         if length == 0:
             return self.apply(eqn, place, args)
         ys: list[Any] = [None] * length
         for i in reversed(range(length)) if eqn.params["reverse"] else range(length):
             x = [_take(stacked, i) for stacked in xs]
-            results = self.run(eqn.params["jaxpr"], [*consts, *carry, *x], place.at(i))
-            carry, ys[i] = results[:size], results[size:]
+            results = self.run(body.jaxpr, [*consts, *carry, *x], place.at(i))
+            carry, ys[i] = results[: len(carry)], results[len(carry) :]
         return [*carry, *(jnp.stack(y) for y in zip(*ys, strict=True))]
 
     def _while(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
-        middle = eqn.params["cond_nconsts"]
-        end = middle + eqn.params["body_nconsts"]
-        carry, i = args[end:], 0
+        body, test = _jax.entered(eqn)
+        (consts, carry, _), bounds, i = body.split(args), test.split(args)[0], 0
         while True:
-            (going,) = self.run(eqn.params["cond_jaxpr"], [*args[:middle], *carry], place.at(i))
+            (going,) = self.run(test.jaxpr, [*bounds, *carry], place.at(i))
             flags = _jax.to_numpy(going)
             if not flags.any():
                 return carry
-            new = self.run(eqn.params["body_jaxpr"], [*args[middle:end], *carry], place.at(i))
+            new = self.run(body.jaxpr, [*consts, *carry], place.at(i))
             if not flags.all():  # Under vmap or shard_map, some have finished.
                 new = [_where(going, a, b) for a, b in zip(new, carry, strict=True)]
             carry, i = new, i + 1
 
     def _cond(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
+        branches = _jax.entered(eqn)
         first, *others = np.unique(_jax.to_numpy(args[0]))
-        results = self.run(eqn.params["branches"][first], args[1:], place)
+        results = self.run(branches[first].jaxpr, args[1:], place)
         for index in others:  # Under shard_map, devices may disagree.
-            other = self.run(eqn.params["branches"][index], args[1:], place)
+            other = self.run(branches[index].jaxpr, args[1:], place)
             results = [_where(args[0] == index, a, b) for a, b in zip(other, results, strict=True)]
         return results
 
     def _shard_map(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
-        params = eqn.params
-        mesh = params["mesh"]
-        mapped = jax.shard_map(
-            lambda *shards: tuple(self.run(params["jaxpr"], shards, place)),
-            mesh=mesh if isinstance(mesh, jax.sharding.Mesh) else None,
-            in_specs=tuple(params["in_specs"]),
-            out_specs=tuple(params["out_specs"]),
-            axis_names=params["newly_manual_axes"],
-            check_vma=params["check_vma"],
-        )
-        return list(mapped(*args))
+        def run(shards: list[Any], _: None) -> tuple[list[Any], None]:
+            return self.run(_jax.called(eqn), shards, place), None
+
+        return list(_jax.rebind(eqn, [run], args)[0])
 
 
 @jax.jit
