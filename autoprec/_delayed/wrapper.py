@@ -12,6 +12,7 @@ from autoprec._delayed.origins import Origin, each_matmul, find_steps
 from autoprec._delayed.replay import Maxima, Replay, Result
 from autoprec._policy.dtypes import F32
 from autoprec._policy.fp8 import ROLES
+from autoprec._training.arrays import find_nodes
 from autoprec._training.state import Progress, find_progress
 
 State: TypeAlias = dict[str, dict[str, jax.Array]]
@@ -125,8 +126,7 @@ class _Gradient:
 
 
 def _loss_scale(arguments: Any) -> Any:
-    nodes = jax.tree.leaves(arguments, is_leaf=lambda node: isinstance(node, Progress))
-    if not any(isinstance(node, Progress) for node in nodes):
+    if not find_nodes(arguments, Progress):
         return 1.0
     return find_progress(arguments[1].get("opt_state", arguments)).loss_scale
 

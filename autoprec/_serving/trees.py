@@ -1,38 +1,26 @@
 """Pytrees that hold more than arrays, and the plain ones that stand for them in a checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
+
+from autoprec._cast.trees import split_arrays
 
 Path = tuple[str, ...]
 
-_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
-
 
 class Outline(NamedTuple):
-    """A pytree without its arrays: its structure, its other leaves by position, and their paths."""
+    """A pytree without its arrays: their paths, and a function that returns it with others."""
 
-    treedef: Any
-    static: dict[int, Any]
     paths: list[Path]
-
-    def fill(self, arrays: Sequence[Any]) -> Any:
-        """Returns the pytree with these arrays."""
-        rest, positions = iter(arrays), range(self.treedef.num_leaves)
-        return self.treedef.unflatten(
-            self.static[i] if i in self.static else next(rest) for i in positions
-        )
+    fill: Callable[[Sequence[Any]], Any]
 
 
 def split(tree: Any) -> tuple[list[Any], Outline]:
     """Returns a pytree's arrays, and all else about it."""
-    pairs, treedef = jax.tree.flatten_with_path(tree)
-    static = {i: leaf for i, (_, leaf) in enumerate(pairs) if not isinstance(leaf, _ARRAYS)}
-    kept = [pair for i, pair in enumerate(pairs) if i not in static]
-    paths = [tuple(map(_word, path)) for path, _ in kept]
-    return [leaf for _, leaf in kept], Outline(treedef, static, paths)
+    paths, arrays, fill = split_arrays(tree)
+    return arrays, Outline([tuple(map(_word, path)) for path in paths], fill)
 
 
 def plain(outline: Outline, items: Sequence[Any]) -> Any:
