@@ -15,6 +15,7 @@ import numpy as np
 from jax.extend.core import Primitive
 
 from autoprec._formats.matmul import Matmul
+from autoprec._jax import Eqn
 
 Axes: TypeAlias = tuple[str, ...]
 
@@ -48,6 +49,12 @@ class Bilinear:
             return cls(written, _convolution_axes(numbers), is_dot=False)
         numbers = matmul.params["ragged_dot_dimension_numbers"]
         return cls(written, _ragged_axes(numbers, ranks), is_dot=False)
+
+    @classmethod
+    def of_eqn(cls, eqn: Eqn) -> Bilinear:
+        """Returns the function that one of JAX's matmuls computes, to read its axes."""
+        lhs, rhs = (var.aval.shape for var in eqn.invars[:2])
+        return cls.of(Matmul(eqn.primitive, eqn.params, (lhs, rhs)))
 
     def summed(self, side: int) -> tuple[int, ...]:
         """Returns the positions of the axes of one operand that are summed over.

@@ -15,7 +15,6 @@ from autoprec import _jax
 from autoprec._blocks.context import autocast
 from autoprec._cast.region import CURRENT
 from autoprec._formats.bilinear import Bilinear
-from autoprec._formats.matmul import Matmul
 from autoprec._formats.primitive import matmul_p
 from autoprec._policy import safety
 from autoprec._policy.dtypes import BF16, F32, FP16
@@ -187,12 +186,8 @@ class _Reader(_jax.Walker[_Held]):
     def _matmul(self, eqn: Any, operands: Sequence[Sequence[_View]]) -> None:
         if not any(operands):
             return
-        lhs, rhs = (var.aval for var in eqn.invars[:2])
-        if eqn.primitive is matmul_p:
-            op = eqn.params["rule"].op
-        else:
-            op = Bilinear.of(Matmul(eqn.primitive, eqn.params, (lhs.shape, rhs.shape)))
-        for side, aval in enumerate((lhs, rhs)):
+        op = eqn.params["rule"].op if eqn.primitive is matmul_p else Bilinear.of_eqn(eqn)
+        for side, aval in enumerate(var.aval for var in eqn.invars[:2]):
             names = op.axes[side]
             summed = [i for i, name in enumerate(names) if name.startswith(("k", "window"))]
             channels = [i for i, name in enumerate(names) if name not in op.axes[1 - side]]

@@ -17,7 +17,6 @@ from jax import lax
 from autoprec import _jax
 from autoprec._formats.bilinear import Bilinear, sharded_like
 from autoprec._formats.dots import arrange
-from autoprec._formats.matmul import Matmul
 from autoprec._policy import safety
 from autoprec._policy.dtypes import F32
 from autoprec._serving.moves import sources
@@ -104,8 +103,7 @@ def _move(eqn: Any, x: Stored, indices: Sequence[Any]) -> list[Stored]:
 def _dot(eqn: Any, operands: list[Any]) -> list[Any]:
     """Scales the result. XLA's kernels widen 8 bits as they read them, but take no scales."""
     side, out = int(isinstance(operands[1], Stored)), eqn.outvars[0].aval
-    x, shapes = operands[side], (eqn.invars[0].aval.shape, eqn.invars[1].aval.shape)
-    op = Bilinear.of(Matmul(eqn.primitive, eqn.params, shapes))
+    x, op = operands[side], Bilinear.of_eqn(eqn)
     if (
         x.scales is None
         or out.sharding.spec.unreduced

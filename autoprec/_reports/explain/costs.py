@@ -6,6 +6,7 @@ from typing import Any
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from autoprec import _jax
+from autoprec._formats.bilinear import Bilinear
 from autoprec._reports.place import Place
 from autoprec._reports.visits import TOP, devices, is_matmul, programs, unwrapped
 
@@ -16,19 +17,13 @@ def flops(eqn: JaxprEqn) -> int:
     shapes = [getattr(var.aval, "shape", ()) for var in (*eqn.invars, *eqn.outvars)]
     if not multiplies:
         return max(math.prod(shape) for shape in shapes)
-    lhs, rhs, out = shapes[0], shapes[1], shapes[-1]
-    numbers = eqn.params.get("dimension_numbers")
+    lhs, rhs, out = Bilinear.of_eqn(eqn).axes
+    sizes = dict(zip(rhs, shapes[1], strict=True))
     if eqn.primitive.name == "conv_general_dilated":
-        assert numbers is not None
-        outputs = rhs[numbers.rhs_spec[0]]
-        return 2 * math.prod(out) * math.prod(rhs) // max(outputs, 1)
-    if numbers is not None:
-        return 2 * math.prod(out) * math.prod(lhs[axis] for axis in numbers[0][0])
-    # Each row of a ragged dot meets one group's matrix only.
-    ragged = eqn.params["ragged_dot_dimension_numbers"]
-    (_, summed), (_, shared) = ragged.dot_dimension_numbers
-    taken = (*summed, *shared, *ragged.rhs_group_dimensions)
-    return 2 * math.prod(lhs) * math.prod(n for axis, n in enumerate(rhs) if axis not in taken)
+        return 2 * math.prod(shapes[-1]) * math.prod(sizes[name] for name in rhs if name != "n")
+    # Each row of a ragged dot meets one group's matrix only, and its result lacks that axis.
+    columns = (sizes[name] for name in rhs if name in out and name not in lhs)
+    return 2 * math.prod(shapes[0]) * math.prod(columns)
 
 
 def saved_bytes(jaxpr: Jaxpr, place: Place = TOP) -> int:
