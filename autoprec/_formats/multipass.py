@@ -1,10 +1,7 @@
 """Float32 matmuls made of three or six bf16 passes."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +11,7 @@ from jax import lax
 from autoprec import _jax
 from autoprec._formats.bilinear import Bilinear, sharded_like
 from autoprec._formats.matmul import Format, Matmul
-from autoprec._formats.primitive import product
+from autoprec._formats.primitive import Rule, product
 from autoprec._policy.dtypes import BF16, F32
 from autoprec._policy.formats import register
 
@@ -49,7 +46,7 @@ class MultiPass:
         return self, ""
 
     def run(self, matmul: Matmul, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        return product(Passes(self.passes, Bilinear.of(matmul)), lhs, rhs, *matmul.extra)
+        return product(Passes(Bilinear.of(matmul), self.passes), lhs, rhs, *matmul.extra)
 
 
 for _passes in _PASSES:
@@ -57,11 +54,10 @@ for _passes in _PASSES:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Passes:
+class Passes(Rule):
     """The rule for one multi-pass matmul. Its derivatives have as many passes."""
 
     passes: int
-    op: Bilinear
 
     def evaluate(self, operands: Sequence[jax.Array], hardware: _jax.Hardware | None) -> jax.Array:
         platform, capability, _ = hardware or (None, None, None)
@@ -81,15 +77,6 @@ class Passes:
         left, right = (sharded_like(jax.typeof(x), _split)(x) for x in (lhs, rhs))
         terms = [one_pass(left[i], right[j]) for i, j in _PASSES[self.passes]]
         return sum(terms[1:], terms[0])
-
-    def tangent(self) -> Passes:
-        return self
-
-    def transposed(self, side: int, aval: Any) -> Passes:
-        return Passes(self.passes, self.op.transposed(side, aval))
-
-    def mapped(self, dims: tuple[int | None, ...]) -> Passes:
-        return Passes(self.passes, self.op.mapped(dims))
 
     def __repr__(self) -> str:
         return f"bf16x{self.passes}"

@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn
 from autoprec import _jax
 from autoprec._formats.bilinear import Bilinear
 from autoprec._formats.matmul import Format, Matmul
-from autoprec._formats.primitive import product
+from autoprec._formats.primitive import Rule, product
 from autoprec._policy import safety
 from autoprec._policy.dtypes import F32, FP16, NAMES
 from autoprec._policy.formats import register
@@ -57,7 +57,7 @@ for _dtype in NAMES:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class _OnePass:
+class _OnePass(Rule):
     """The rule for a 16-bit matmul whose derivative JAX would get wrong for us.
 
     After a float32 result, JAX's backward matmuls would be float32. And devices add up their parts
@@ -71,7 +71,6 @@ class _OnePass:
         is_sum: Whether this is such a gradient.
     """
 
-    op: Bilinear
     dtype: np.dtype
     summed: tuple[bool, bool]
     reduce_dtype: np.dtype
@@ -91,16 +90,10 @@ class _OnePass:
         jaxpr = _jax.trace(lambda *xs: [self.op.apply(xs, self.dtype, None)], avals)
         return _jax.evaluate(jaxpr, operands, apply)[0]
 
-    def tangent(self) -> _OnePass:
-        return self
-
     def transposed(self, side: int, aval: Any) -> _OnePass:
         op, summed = self.op.transposed(side, aval), list(self.summed)
         is_sum, summed[side] = summed[side], False
         return _OnePass(op, aval.dtype, (summed[0], summed[1]), self.reduce_dtype, is_sum)
-
-    def mapped(self, dims: tuple[int | None, ...]) -> _OnePass:
-        return dataclasses.replace(self, op=self.op.mapped(dims))
 
     def __repr__(self) -> str:
         return f"sum_in_{NAMES[self.reduce_dtype]}" if self.is_sum else NAMES[self.dtype]

@@ -5,9 +5,10 @@ of their own. `jax.custom_vjp` would give up forward mode, and could not choose 
 One equation stands for one matmul. Its `jaxpr` parameter shows readers what it runs.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,22 +17,30 @@ from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from autoprec import _jax
+from autoprec._formats.bilinear import Bilinear
 
 
-class Rule(Protocol):
-    """One matmul in one format. Hashable, since it is a parameter of the primitive."""
+@dataclasses.dataclass(frozen=True, repr=False)
+class Rule:
+    """One matmul, `op`, in one format. Hashable, since it is a parameter of the primitive."""
+
+    op: Bilinear
 
     def evaluate(self, operands: Sequence[jax.Array], hardware: _jax.Hardware | None) -> jax.Array:
         """Returns the product as `hardware` computes it. None asks for the form readers see."""
+        raise NotImplementedError
 
     def tangent(self) -> Self:
         """Returns the rule for this product with a tangent in place of one operand."""
+        return self
 
     def transposed(self, side: int, aval: Any) -> Self:
         """Returns the rule for the cotangent of one operand, whose type is `aval`."""
+        return dataclasses.replace(self, op=self.op.transposed(side, aval))
 
     def mapped(self, dims: tuple[int | None, ...]) -> Self:
         """Returns the rule for operands that `vmap` maps over `dims`."""
+        return dataclasses.replace(self, op=self.op.mapped(dims))
 
 
 matmul_p = Primitive("autoprec_matmul")

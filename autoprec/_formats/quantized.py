@@ -64,7 +64,7 @@ class Quantized:
         left = self._weight_is_left(matmul)
         roles = ("weights", "inputs", "gradients") if left else ("inputs", "weights", "gradients")
         dtype = F32 if matmul.wide_result else BF16
-        rule = ScaledProduct(self.recipe, Bilinear.of(matmul), roles, dtype, matmul.reduce_dtype)
+        rule = ScaledProduct(Bilinear.of(matmul), self.recipe, roles, dtype, matmul.reduce_dtype)
         # A layer's history is filed under its weight, so all three matmuls carry that along.
         label = [lhs if left else rhs] if rule.is_delayed else []
         lhs, rhs = clear_unused(matmul, lhs, 0), clear_unused(matmul, rhs, 1)

@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 from autoprec import _jax
-from autoprec._formats.bilinear import Bilinear, exchange, sharded_like
+from autoprec._formats.bilinear import exchange, sharded_like
 from autoprec._formats.dots import block_dot, scaled_dot
 from autoprec._formats.operands import Layout, Operand
+from autoprec._formats.primitive import Rule
 from autoprec._formats.scaling import quantize
 from autoprec._policy.dtypes import BF16, F32
 from autoprec._policy.fp8 import FP8, MATMULS, Scaled, histories
@@ -43,12 +44,12 @@ class Recipe:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class ScaledProduct:
+class ScaledProduct(Rule):
     """The rule for one quantised matmul.
 
     Attributes:
-        recipe: How each role is rounded.
         op: The matmul.
+        recipe: How each role is rounded.
         roles: The roles of its two operands, and of its result's cotangent.
         dtype: The dtype of its result.
         reduce_dtype: The dtype in which devices add up a weight's gradient.
@@ -56,7 +57,6 @@ class ScaledProduct:
     """
 
     recipe: FP8 | Recipe
-    op: Bilinear
     roles: tuple[str, str, str]
     dtype: np.dtype
     reduce_dtype: np.dtype = F32
@@ -167,9 +167,6 @@ class ScaledProduct:
     def transposed(self, side: int, aval: Any) -> ScaledProduct:
         op, roles = self.op.transposed(side, aval), exchange(self.roles, side)
         return dataclasses.replace(self, op=op, roles=roles, dtype=BF16)
-
-    def mapped(self, dims: tuple[int | None, ...]) -> ScaledProduct:
-        return dataclasses.replace(self, op=self.op.mapped(dims))
 
     def __repr__(self) -> str:
         return f"{self.recipe!r}.{_MATMUL_WITHOUT[self.roles[2]]}"
