@@ -18,6 +18,7 @@ from autoprec._formats.operands import (
     Operand,
     largest,
     largest_or_inf,
+    mix,
     widen,
 )
 from autoprec._formats.quantized import Quantized
@@ -77,15 +78,8 @@ def _uniform(x: jax.Array, layout: Layout, shape: tuple[int, ...]) -> jax.Array:
     bits = lax.bitcast_convert_type(x, jnp.uint32) >> 16
     key = layout.to_matrices(bits).sum((-2, -1), dtype=jnp.uint32)[..., None, None, None, None]
     row, block, place = (lax.broadcasted_iota(jnp.uint32, shape[-4:], axis) for axis in (0, 2, 3))
-    hashed = _mix(_mix(_mix(key) + row[:, :, :1, :1]) + (block * _LENGTH + place)[:1])
+    hashed = mix(mix(mix(key) + row[:, :, :1, :1]) + (block * _LENGTH + place)[:1])
     return (hashed >> 8).astype(F32) / 2**24
-
-
-def _mix(x: jax.Array) -> jax.Array:
-    """MurmurHash3's finaliser: each bit of `x` flips half the bits of the result."""
-    for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        x = (x ^ (x >> shift)) * np.uint32(multiplier)
-    return x ^ (x >> 16)
 
 
 # Square blocks round a weight alike in the forward and the backward pass.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from autoprec._policy.dtypes import F32
@@ -119,3 +120,10 @@ def largest(x: jax.Array, axes: Sequence[int]) -> jax.Array:
 def largest_or_inf(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     """The same for formats with no NaN, whose scale must carry it. Not every `max` keeps a NaN."""
     return largest(jnp.where(jnp.isnan(x), jnp.inf, x), axes)
+
+
+def mix(h: jax.Array) -> jax.Array:
+    """MurmurHash3's finaliser: each bit of the input flips half the bits of the output."""
+    h = (h ^ (h >> 16)) * np.uint32(0x85EBCA6B)
+    h = (h ^ (h >> 13)) * np.uint32(0xC2B2AE35)
+    return h ^ (h >> 16)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from autoprec._formats.operands import mix
 from autoprec._policy.dtypes import F32
 
 _REMAINDER_STEPS = 2.0**16  # Per gap in the grid. Enough for every bit that bfloat16 drops.
@@ -44,7 +45,7 @@ def stochastic(x: jax.Array, dtype: np.dtype, seed: jax.Array) -> jax.Array:
 
 def fold_in(seed: jax.Array, number: int) -> jax.Array:
     """Returns a uint32 seed that is unrelated to those for other seeds and numbers."""
-    return _mix(_mix(seed.astype(jnp.uint32)) + np.uint32(number))
+    return mix(mix(seed.astype(jnp.uint32)) + np.uint32(number))
 
 
 def _gap(x: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
@@ -71,11 +72,4 @@ def _uniform(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         index = index[..., None] * np.uint32(size) + lax.iota(jnp.uint32, size).reshape(
             (1,) * index.ndim + (size,)
         )
-    return (_mix(index * np.uint32(0x9E3779B9) + seed) >> 8).astype(F32) * 2.0**-24
-
-
-def _mix(h: jax.Array) -> jax.Array:
-    """MurmurHash3's finaliser: each bit of the input flips half the bits of the output."""
-    h = (h ^ (h >> 16)) * np.uint32(0x85EBCA6B)
-    h = (h ^ (h >> 13)) * np.uint32(0xC2B2AE35)
-    return h ^ (h >> 16)
+    return (mix(index * np.uint32(0x9E3779B9) + seed) >> 8).astype(F32) * 2.0**-24
