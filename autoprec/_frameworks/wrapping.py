@@ -16,6 +16,7 @@ from jax.extend.source_info_util import transform_name_stack
 
 from autoprec._blocks.context import current_policy
 from autoprec._frameworks import attribute_paths, calls
+from autoprec._policy.class_names import subclasses
 
 
 class ModulePath(str):
@@ -44,7 +45,8 @@ def intercept() -> Iterator[None]:
     _state.blocks += 1
     try:
         with _lock:
-            for cls in _module_classes() - _wrapped.keys():
+            classes = subclasses(attribute_paths.base_classes()) - _wrapped.keys()
+            for cls in filter(attribute_paths.is_layer_class, classes):
                 _wrap_class(cls)
         yield
     finally:
@@ -60,16 +62,6 @@ def labelled() -> Iterator[None]:
     """Puts each module's `ModulePath` in the name stack, with or without autocast, for reports."""
     with intercept(), _label(""):
         yield
-
-
-def _module_classes() -> set[type]:
-    classes: set[type] = set()
-    pending = list(attribute_paths.base_classes())
-    while pending:
-        subclasses: set[type] = set(type.__subclasses__(pending.pop())) - classes
-        classes |= subclasses
-        pending.extend(subclasses)
-    return set(filter(attribute_paths.is_layer_class, classes))
 
 
 def _wrap_class(cls: type) -> None:

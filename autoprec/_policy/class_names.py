@@ -3,6 +3,7 @@
 import contextlib
 import pkgutil
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 _IMPORT_ALIASES = {
@@ -49,11 +50,18 @@ def resolve(name: str) -> Any:
         return _import(name)
     if cls := _in_haiku(name):
         return cls
-    found = {cls for cls in _module_classes() if cls.__name__ == name}
+    bases = {sys.modules[module].Module for module in _FRAMEWORKS if module in sys.modules}
+    found = {cls for cls in bases | subclasses(bases) if cls.__name__ == name}
     if len(found) > 1:
         paths = sorted(map(full_name, found))
         raise ValueError(f"Several classes are called {name}. Write one of {', '.join(paths)}.")
     return found.pop() if found else _import(name)
+
+
+def subclasses(bases: Iterable[type]) -> set[type]:
+    """Returns every class defined so far that derives from one of `bases`."""
+    children: set[type] = set().union(*map(type.__subclasses__, bases))
+    return children | subclasses(children) if children else children
 
 
 def _import(path: str) -> Any:
@@ -72,11 +80,3 @@ def _in_haiku(name: str) -> type | None:
 
     found = (getattr(module, name, None) for module in (hk, hk.nets))
     return next((cls for cls in found if isinstance(cls, type)), None)
-
-
-def _module_classes() -> list[type]:
-    """Returns every module class that has been defined so far."""
-    classes = [sys.modules[name].Module for name in _FRAMEWORKS if name in sys.modules]
-    for cls in classes:  # It grows.
-        classes.extend(type.__subclasses__(cls))
-    return classes
