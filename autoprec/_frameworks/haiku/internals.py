@@ -7,30 +7,16 @@ from typing import Any
 import haiku as hk
 from haiku._src import base, lift
 
-StatePair = base.StatePair
-
 
 @contextlib.contextmanager
-def outermost(
-    *,
-    param_creator: Callable[..., Any],
-    param_getter: Callable[..., Any],
-    state_creator: Callable[..., Any],
-    state_getter: Callable[..., Any],
-    state_setter: Callable[..., Any],
-) -> Iterator[None]:
-    """Installs callbacks that run around all others.
+def outermost(**callbacks: Callable[..., Any]) -> Iterator[None]:
+    """Installs callbacks that run around all others, each by its stack's name, as `param_getter`.
 
     `hk.custom_creator` and its siblings refuse to start outside `hk.transform`.
     """
     with contextlib.ExitStack() as undo:
-        for stack, callback in (
-            (base.param_creator_stack, param_creator),
-            (base.param_getter_stack, param_getter),
-            (base.state_creator_stack, state_creator),
-            (base.state_getter_stack, state_getter),
-            (base.state_setter_stack, state_setter),
-        ):
+        for name, callback in callbacks.items():
+            stack = getattr(base, f"{name}_stack")
             stack.pushleft(callback)
             undo.callback(stack.popleft)
         yield
