@@ -16,6 +16,7 @@ from jax.extend.core import JaxprEqn
 from autoprec import _jax
 from autoprec._formats.primitive import matmul_p
 from autoprec._formats.scaled_product import ScaledProduct
+from autoprec._jax import AnyJaxpr, Aval
 from autoprec._policy import safety
 
 
@@ -64,7 +65,7 @@ _ACTIVATION = Origin("")
 
 
 def find_steps(
-    jaxpr: Any, inputs: Origins, lengths: tuple[int, ...] = (), constants: Sequence[Any] = ()
+    jaxpr: AnyJaxpr, inputs: Origins, lengths: tuple[int, ...] = (), constants: Sequence[Any] = ()
 ) -> tuple[Steps, Origins]:
     """Returns the steps of `jaxpr` and the origins of its results, inside scans of `lengths`."""
     steps: Steps = []
@@ -110,7 +111,7 @@ def _follow(
     return [steps for steps, _ in found], [next(filter(None, each), None) for each in results]
 
 
-def _derived(eqn: JaxprEqn, operands: Origins, aval: Any) -> Origin | None:
+def _derived(eqn: JaxprEqn, operands: Origins, aval: Aval) -> Origin | None:
     """A result takes after its largest operand, so a masked or normalised weight keeps its name."""
     if eqn.primitive is matmul_p or safety.kind_of(eqn) == safety.MATMUL:
         return _ACTIVATION
@@ -129,7 +130,7 @@ def _derived(eqn: JaxprEqn, operands: Origins, aval: Any) -> Origin | None:
     )
 
 
-def _size(aval: Any) -> float:
+def _size(aval: Aval) -> float:
     return aval.size if isinstance(aval.size, int) else float("inf")
 
 

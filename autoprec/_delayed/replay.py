@@ -15,6 +15,7 @@ from jax.extend.core import JaxprEqn
 from autoprec import _jax
 from autoprec._delayed.origins import Delayed, Steps
 from autoprec._formats.operands import widen
+from autoprec._jax import AnyJaxpr
 
 # By layer and role: one number, or one for each scanned layer.
 Maxima: TypeAlias = dict[tuple[str, str], jax.Array]
@@ -37,14 +38,19 @@ class Replay:
     seen_forward: frozenset[tuple[str, str]]
     iteration: tuple[jax.Array, ...] = ()
 
-    def run(self, jaxpr: Any, steps: Steps, args: Sequence[Any]) -> Result:
+    def run(self, jaxpr: AnyJaxpr, steps: Steps, args: Sequence[Any]) -> Result:
         """Returns the results of `jaxpr`, and the maxima over every use and every device."""
         axes = jax.sharding.get_abstract_mesh().manual_axes
         nothing = {entry: jnp.zeros(x.shape, x.dtype) for entry, x in self.past.items()}
         return self._on_devices(axes, jaxpr, steps, args, nothing)
 
     def _on_devices(
-        self, axes: tuple[Any, ...], jaxpr: Any, steps: Steps, args: Sequence[Any], seen: Maxima
+        self,
+        axes: tuple[Any, ...],
+        jaxpr: AnyJaxpr,
+        steps: Steps,
+        args: Sequence[Any],
+        seen: Maxima,
     ) -> Result:
         if not axes:
             return self._jaxpr(jaxpr, steps, args, seen)
@@ -53,7 +59,7 @@ class Replay:
         return results, lax.pmax(seen, axes)
 
     def _jaxpr(
-        self, closed: Any, steps: Steps, args: Sequence[Any], seen: Maxima, *index: jax.Array
+        self, closed: AnyJaxpr, steps: Steps, args: Sequence[Any], seen: Maxima, *index: jax.Array
     ) -> Result:
         """Runs a program. That of a scan is given the `index` of its row."""
         remaining = iter(steps)

@@ -10,6 +10,7 @@ from jax import lax
 from autoprec._cast.trees import split_arrays
 from autoprec._delayed.origins import Origin, each_matmul, find_steps
 from autoprec._delayed.replay import Maxima, Replay, Result
+from autoprec._jax import Array
 from autoprec._policy.dtypes import F32
 from autoprec._policy.fp8 import ROLES
 from autoprec._training.arrays import find_nodes
@@ -88,7 +89,7 @@ class _Gradient:
     def __init__(self, fun: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]):
         paths, self._inputs, join = split_arrays((args, kwargs))
 
-        def flat_fun(*arrays: Any) -> list[Any]:
+        def flat_fun(*arrays: Array) -> list[Any]:
             args, kwargs = join(arrays)
             _, outputs, self._join_outputs = split_arrays(fun(*args, **kwargs))
             return outputs

@@ -388,10 +388,22 @@ class _CustomJvp:
 
     def _rule(self, moving: Sequence[int]) -> Plan:
         """Returns the plan from the operands and some tangents to the results and theirs."""
-        avals, order = [x.aval for x in self._eqn.invars], [*range(len(self._known)), *moving]
-        closed = _jax.linearized(lambda *args: _jax.bind(self._eqn, args), avals, moving)
+        count = len(self._eqn.invars)
+
+        def rule(*args: Any) -> list[Any]:
+            def call(*moved: Array) -> list[Any]:
+                swapped = dict(zip(moving, moved, strict=True))
+                return _jax.bind(self._eqn, [swapped.get(i, args[i]) for i in range(count)])
+
+            out, tangents = jax.jvp(call, tuple(args[i] for i in moving), args[count:])
+            return [*out, *(x for x in tangents if x.dtype != jax.dtypes.float0)]
+
+        order = [*range(count), *moving]
+        closed = _jax.inlined(_jax.trace(rule, [self._eqn.invars[i].aval for i in order]))
+        pairs = zip(self._results, self._eqn.outvars, strict=True)
+        inexact = [x for x, var in pairs if jnp.issubdtype(var.aval.dtype, jnp.inexact)]
         known, given = ([layouts[i] for i in order] for layouts in (self._known, self.operands))
-        return self._plan(closed, known, [*self._results] * 2, given)[0]
+        return self._plan(closed, known, [*self._results, *inexact], given)[0]
 
     def params(self, block: Block) -> dict[str, Any]:
         """Returns the parameters of this call on blocks of one size."""
@@ -404,7 +416,13 @@ class _CustomJvp:
             moving = [i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)]
             results = run(self._rule(moving), [*primals, *(tangents[i] for i in moving)])
             assert not self.lost
-            return results[: len(self._results)], results[len(self._results) :]
+            out, rest = results[: len(self._results)], iter(results[len(self._results) :])
+            return out, [
+                next(rest)
+                if jnp.issubdtype(x.dtype, jnp.inexact)
+                else SymbolicZero(jax.typeof(x).to_tangent_aval())
+                for x in out
+            ]
 
         # The jit keeps any constants of the function from becoming operands.
         call = jax.custom_jvp(jax.jit(lambda *args: run(self._body, args)))

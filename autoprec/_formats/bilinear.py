@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import Primitive
 
 from autoprec._formats.matmul import Matmul
-from autoprec._jax import Eqn
+from autoprec._jax import Aval, DType, Eqn
 
 Axes: TypeAlias = tuple[str, ...]
 
@@ -65,7 +65,7 @@ class Bilinear:
         order = dict.fromkeys(self.axes[0] + names)
         return tuple(names.index(n) for n in order if n in names and n not in self.axes[2])
 
-    def transposed(self, side: int, aval: Any) -> Bilinear:
+    def transposed(self, side: int, aval: Aval) -> Bilinear:
         """Returns the function with the result and the operand of type `aval` changing places."""
         return dataclasses.replace(
             self, apply=_Transposed(self.apply, side, aval), axes=exchange(self.axes, side)
@@ -88,7 +88,7 @@ def exchange(triple: tuple[Any, Any, Any], side: int) -> tuple[Any, Any, Any]:
     return (out, rhs, lhs) if side == 0 else (lhs, out, rhs)
 
 
-def sharded_like(aval: Any, fn: Callable[..., Any]) -> Callable[..., Any]:
+def sharded_like(aval: Aval, fn: Callable[..., Any]) -> Callable[..., Any]:
     """Leaves the shardings inside `fn` to the compiler, and gives its results that of `aval`."""
     explicit = aval.sharding.mesh.explicit_axes
     if not explicit:
@@ -102,7 +102,7 @@ class _Written:
     params: tuple[tuple[str, Any], ...]
     num_extra: int
 
-    def __call__(self, operands: Sequence[jax.Array], dtype: Any, precision: Any) -> jax.Array:
+    def __call__(self, operands: Sequence[jax.Array], dtype: DType, precision: Any) -> jax.Array:
         params = dict(self.params, preferred_element_type=np.dtype(dtype), precision=precision)
         return self.primitive.bind(*operands[: 2 + self.num_extra], **params)
 
@@ -111,9 +111,9 @@ class _Written:
 class _Transposed:
     apply: Callable[..., jax.Array]
     side: int
-    aval: Any
+    aval: Aval
 
-    def __call__(self, operands: Sequence[jax.Array], dtype: Any, precision: Any) -> jax.Array:
+    def __call__(self, operands: Sequence[jax.Array], dtype: DType, precision: Any) -> jax.Array:
         before, cotangent, after = (
             operands[: self.side],
             operands[self.side],
@@ -131,7 +131,7 @@ class _Mapped:
     apply: Callable[..., jax.Array]
     dims: tuple[int | None, ...]
 
-    def __call__(self, operands: Sequence[jax.Array], dtype: Any, precision: Any) -> jax.Array:
+    def __call__(self, operands: Sequence[jax.Array], dtype: DType, precision: Any) -> jax.Array:
         return jax.vmap(lambda *xs: self.apply(xs, dtype, precision), self.dims)(*operands)
 
 

@@ -60,7 +60,7 @@ class Passes(Rule):
     passes: int
 
     def evaluate(self, operands: Sequence[jax.Array], hardware: _jax.Hardware | None) -> jax.Array:
-        platform, capability, _ = hardware or (None, None, None)
+        platform, capability, *_ = hardware or (None, None)
         # XLA:CPU accepts the algorithms but computes in float32, and convolutions ignore them.
         # For a card with no bf16 units, XLA refuses them.
         if self.op.is_dot and platform != "other" and (capability or _AMPERE) >= _AMPERE:

@@ -16,6 +16,7 @@ from autoprec import _jax
 from autoprec._formats.bilinear import Bilinear
 from autoprec._formats.matmul import Format, Matmul
 from autoprec._formats.primitive import Rule, product
+from autoprec._jax import Array, Aval
 from autoprec._policy import safety
 from autoprec._policy.dtypes import F32, FP16, NAMES
 from autoprec._policy.formats import register
@@ -80,7 +81,7 @@ class _OnePass(Rule):
         if not self.is_sum or hardware is None or hardware.devices == 1:
             return self.op.apply(operands, self.dtype, None)
 
-        def apply(eqn: JaxprEqn, arrays: list[Any]) -> list[Any]:
+        def apply(eqn: JaxprEqn, arrays: list[Array]) -> list[Any]:
             if safety.kind_of(eqn) != safety.MATMUL:
                 return _jax.bind(eqn, arrays)
             [total] = _jax.bind(eqn, arrays, preferred_element_type=self.reduce_dtype)
@@ -90,7 +91,7 @@ class _OnePass(Rule):
         jaxpr = _jax.trace(lambda *xs: [self.op.apply(xs, self.dtype, None)], avals)
         return _jax.evaluate(jaxpr, operands, apply)[0]
 
-    def transposed(self, side: int, aval: Any) -> _OnePass:
+    def transposed(self, side: int, aval: Aval) -> _OnePass:
         op, summed = self.op.transposed(side, aval), list(self.summed)
         is_sum, summed[side] = summed[side], False
         return _OnePass(op, aval.dtype, (summed[0], summed[1]), self.reduce_dtype, is_sum)

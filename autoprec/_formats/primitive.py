@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from autoprec import _jax
 from autoprec._formats.bilinear import Bilinear
+from autoprec._jax import AnyJaxpr, Array, Aval
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -34,7 +35,7 @@ class Rule:
         """Returns the rule for this product with a tangent in place of one operand."""
         return self
 
-    def transposed(self, side: int, aval: Any) -> Self:
+    def transposed(self, side: int, aval: Aval) -> Self:
         """Returns the rule for the cotangent of one operand, whose type is `aval`."""
         return dataclasses.replace(self, op=self.op.transposed(side, aval))
 
@@ -62,23 +63,23 @@ def _compiled(*operands: jax.Array, rule: Rule) -> jax.Array:
     return product(rule, *operands)
 
 
-def _run(*operands: jax.Array, rule: Rule, jaxpr: Any) -> jax.Array:
+def _run(*operands: jax.Array, rule: Rule, jaxpr: AnyJaxpr) -> jax.Array:
     with jax.disable_jit(False):
         return _compiled(*operands, rule=rule)
 
 
-def _lower(platform: str, ctx: Any, *operands: Any, rule: Rule, jaxpr: Any) -> Any:
+def _lower(platform: str, ctx: Any, *operands: Any, rule: Rule, jaxpr: AnyJaxpr) -> Any:
     hardware = _jax.lowering_hardware(platform, ctx)
     evaluate = mlir.lower_fun(lambda *xs: rule.evaluate(xs, hardware), multiple_results=False)
     return evaluate(ctx, *operands)
 
 
-def _expand(*operands: jax.Array, rule: Rule, jaxpr: Any) -> jax.Array:
+def _expand(*operands: jax.Array, rule: Rule, jaxpr: AnyJaxpr) -> jax.Array:
     """JAX 0.12 expands ops with unreduced shardings before it lowers them for a platform."""
     return rule.evaluate(operands, _jax.default_hardware())
 
 
-def _jvp(operands: Any, tangents: Any, *, rule: Rule, jaxpr: Any) -> tuple[jax.Array, Any]:
+def _jvp(operands: Any, tangents: Any, *, rule: Rule, jaxpr: AnyJaxpr) -> tuple[jax.Array, Any]:
     out = matmul_p.bind(*operands, rule=rule, jaxpr=jaxpr)
     terms = [
         product(rule.tangent(), *operands[:side], tangent, *operands[side + 1 :])
@@ -88,7 +89,7 @@ def _jvp(operands: Any, tangents: Any, *, rule: Rule, jaxpr: Any) -> tuple[jax.A
     return out, sum(terms[1:], terms[0]) if terms else ad.Zero(jax.typeof(out).to_tangent_aval())
 
 
-def _transpose(cotangent: Any, *operands: Any, rule: Rule, jaxpr: Any) -> list[Any]:
+def _transpose(cotangent: Array, *operands: Any, rule: Rule, jaxpr: AnyJaxpr) -> list[Any]:
     results: list[Any] = [None] * len(operands)
     if isinstance(cotangent, ad.Zero):
         return results
@@ -103,7 +104,7 @@ def _transpose(cotangent: Any, *operands: Any, rule: Rule, jaxpr: Any) -> list[A
     return results
 
 
-def _batch(operands: Any, dims: Any, *, rule: Rule, jaxpr: Any) -> tuple[jax.Array, Any]:
+def _batch(operands: Any, dims: Any, *, rule: Rule, jaxpr: AnyJaxpr) -> tuple[jax.Array, Any]:
     if dims[0] is None and dims[1] is None:
         size = next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
         operands = [jnp.broadcast_to(operands[0], (size, *operands[0].shape)), *operands[1:]]

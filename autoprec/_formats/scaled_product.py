@@ -15,6 +15,7 @@ from autoprec._formats.dots import block_dot, scaled_dot
 from autoprec._formats.operands import Layout, Operand
 from autoprec._formats.primitive import Rule
 from autoprec._formats.scaling import quantize
+from autoprec._jax import Aval
 from autoprec._policy.dtypes import BF16, F32
 from autoprec._policy.fp8 import FP8, MATMULS, Scaled, histories
 
@@ -90,8 +91,8 @@ class ScaledProduct(Rule):
                 "history=0 for dynamic scaling."
             )
         # XLA cannot partition a program that holds a scaled dot, even under shard_map.
-        _, capability, devices = hardware or (None, None, None)
-        has_blocks = (capability or 0) >= _BLACKWELL and devices == 1
+        capability = hardware.capability if hardware and hardware.devices == 1 else None
+        has_blocks = (capability or 0) >= _BLACKWELL
         return self.with_history(operands, {}, may_be_empty=False, has_blocks=has_blocks)
 
     def with_history(
@@ -164,7 +165,7 @@ class ScaledProduct(Rule):
     def tangent(self) -> ScaledProduct:
         return dataclasses.replace(self, order=self.order + 1)
 
-    def transposed(self, side: int, aval: Any) -> ScaledProduct:
+    def transposed(self, side: int, aval: Aval) -> ScaledProduct:
         op, roles = self.op.transposed(side, aval), exchange(self.roles, side)
         return dataclasses.replace(self, op=op, roles=roles, dtype=BF16)
 

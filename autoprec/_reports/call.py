@@ -15,6 +15,7 @@ from autoprec._blocks import context, kernels
 from autoprec._cast import marks
 from autoprec._cast.trees import split_arrays
 from autoprec._frameworks import wrapping
+from autoprec._jax import Array
 from autoprec._policy.dtypes import F32
 from autoprec._policy.policy import Policy
 from autoprec._reports.visits import Visit, is_inexact, is_matmul, visit_all
@@ -178,7 +179,9 @@ class UserCall:
         override = _Replace(wrapper, policy, plain)
         return functools.partial(self._run, fn, override=override, matmul=matmul)
 
-    def _run(self, fn: Callable[..., Any], arrays: Sequence[Any], **hooks: Any) -> list[list[Any]]:
+    def _run(
+        self, fn: Callable[..., Any], arrays: Sequence[Array], **hooks: Any
+    ) -> list[list[Any]]:
         args, kwargs = self._join(arrays)
         with context.reporting(**hooks), wrapping.labelled():
             result = fn(*args, **kwargs)
@@ -204,6 +207,6 @@ def _without_rewrites(policy: Policy) -> Policy:
     return dataclasses.replace(policy, modules=tuple(rules), recompute=False, attention="written")
 
 
-def _trace(fn: Callable[..., list[list[Any]]], arrays: Sequence[Any]) -> Program:
+def _trace(fn: Callable[..., list[list[Any]]], arrays: Sequence[Array]) -> Program:
     jaxpr, results = jax.make_jaxpr(fn, return_shape=True)(*arrays)
     return Program(_jax.without_dead_code(jaxpr), results)

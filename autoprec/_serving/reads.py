@@ -16,6 +16,7 @@ from autoprec._blocks.context import autocast
 from autoprec._cast.region import CURRENT
 from autoprec._formats.bilinear import Bilinear
 from autoprec._formats.primitive import matmul_p
+from autoprec._jax import Atom, Eqn
 from autoprec._policy import safety
 from autoprec._policy.dtypes import BF16, F32, FP16
 from autoprec._policy.policy import Policy
@@ -128,7 +129,7 @@ def _suffices(dtype: np.dtype, reads: Sequence[_Read], is_tied: bool) -> bool:
     )
 
 
-def _takes_rows(eqn: Any) -> bool:
+def _takes_rows(eqn: Eqn) -> bool:
     """Returns whether an op takes whole rows or columns of a matrix, at given indices."""
     shape, sizes = eqn.invars[0].aval.shape, eqn.params.get("slice_sizes", ())
     return len(shape) == 2 and any(size == whole for size, whole in zip(sizes, shape, strict=False))
@@ -146,7 +147,7 @@ class _Reader(_jax.Walker[_Held]):
             self.reads[view.parameter].append((view, None))
         return _Held(varies=any(x.varies for x in operands))
 
-    def constant(self, atom: Any, path: _jax.Path) -> _Held:
+    def constant(self, atom: Atom, path: _jax.Path) -> _Held:
         return _Held()
 
     def join(self, one: _Held, other: _Held) -> _Held:
@@ -157,7 +158,7 @@ class _Reader(_jax.Walker[_Held]):
             views=tuple(view._replace(axes=view.axes[1:]) for view in stack.views)
         )
 
-    def apply(self, eqn: Any, operands: list[_Held], path: _jax.Path) -> Sequence[_Held]:
+    def apply(self, eqn: Eqn, operands: list[_Held], path: _jax.Path) -> Sequence[_Held]:
         params, kind = eqn.params, safety.kind_of(eqn)
         views = [view for x in operands for view in x.views]
         made = _Held(varies=any(x.varies for x in operands))
@@ -183,7 +184,7 @@ class _Reader(_jax.Walker[_Held]):
             return [made._replace(views=tuple(views))]
         return [self.note(operands)] * len(eqn.outvars)
 
-    def _matmul(self, eqn: Any, operands: Sequence[Sequence[_View]]) -> None:
+    def _matmul(self, eqn: Eqn, operands: Sequence[Sequence[_View]]) -> None:
         if not any(operands):
             return
         op = eqn.params["rule"].op if eqn.primitive is matmul_p else Bilinear.of_eqn(eqn)

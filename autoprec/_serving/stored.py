@@ -17,6 +17,7 @@ from jax import lax
 from autoprec import _jax
 from autoprec._formats.bilinear import Bilinear, sharded_like
 from autoprec._formats.dots import arrange
+from autoprec._jax import AnyJaxpr, Eqn
 from autoprec._policy import safety
 from autoprec._policy.dtypes import F32
 from autoprec._serving.moves import sources
@@ -44,7 +45,7 @@ class Stored:
         return dataclasses.replace(self, values=values, scales=None)
 
 
-def run(jaxpr: Any, *operands: Any) -> list[Any]:
+def run(jaxpr: AnyJaxpr, *operands: Any) -> list[Any]:
     """Returns a jaxpr's results, as arrays. Any operand may be `Stored`."""
     return _arrays(_jax.evaluate(jaxpr, operands, _apply))
 
@@ -57,7 +58,7 @@ def _arrays(operands: Sequence[Any]) -> list[Any]:
     return list(map(_array, operands))
 
 
-def _apply(eqn: Any, operands: list[Any]) -> Sequence[Any]:
+def _apply(eqn: Eqn, operands: list[Any]) -> Sequence[Any]:
     name, params = eqn.primitive.name, eqn.params
     if not any(isinstance(x, Stored) for x in operands):
         return _jax.bind(eqn, operands)
@@ -78,7 +79,7 @@ def _apply(eqn: Any, operands: list[Any]) -> Sequence[Any]:
     return _jax.bind(eqn, _arrays(operands))
 
 
-def _move(eqn: Any, x: Stored, indices: Sequence[Any]) -> list[Stored]:
+def _move(eqn: Eqn, x: Stored, indices: Sequence[Any]) -> list[Stored]:
     if eqn.primitive.name in ("transpose", "pvary"):
         return [jax.tree.map(lambda array: _jax.bind(eqn, [array])[0], x)]
     # Explicit shardings forbid the slices below, and another device may have other scales.
@@ -100,7 +101,7 @@ def _move(eqn: Any, x: Stored, indices: Sequence[Any]) -> list[Stored]:
     return [Stored(v, compact(s), x.rounded, x.dtype) for v, s in zip(values, scales, strict=True)]
 
 
-def _dot(eqn: Any, operands: list[Any]) -> list[Any]:
+def _dot(eqn: Eqn, operands: list[Any]) -> list[Any]:
     """Scales the result. XLA's kernels widen 8 bits as they read them, but take no scales."""
     side, out = int(isinstance(operands[1], Stored)), eqn.outvars[0].aval
     x, op = operands[side], Bilinear.of_eqn(eqn)
@@ -119,14 +120,14 @@ def _dot(eqn: Any, operands: list[Any]) -> list[Any]:
     return [sharded_like(out, scale)(sums, x.scales)]
 
 
-def _custom_jvp(eqn: Any, operands: list[Any]) -> list[Any]:
+def _custom_jvp(eqn: Eqn, operands: list[Any]) -> list[Any]:
     """Autocast makes such calls itself, so weights enter them. Only the rule gets wide ones."""
     call = jax.custom_jvp(lambda operands: run(_jax.called(eqn), *operands))
     call.defjvp(functools.partial(jax.jvp, lambda operands: _jax.bind(eqn, _arrays(operands))))
     return call(operands)
 
 
-def _jit(eqn: Any, operands: Sequence[Any]) -> list[Any]:
+def _jit(eqn: Eqn, operands: Sequence[Any]) -> list[Any]:
     def placed(x: Any, sharding: Any) -> Any:
         is_free = sharding is None or isinstance(x, Stored)
         return x if is_free else lax.with_sharding_constraint(x, sharding)
@@ -136,7 +137,7 @@ def _jit(eqn: Any, operands: Sequence[Any]) -> list[Any]:
     return list(map(placed, results, outs))
 
 
-def _call(eqn: Any, operands: Sequence[Any]) -> Sequence[Any]:
+def _call(eqn: Eqn, operands: Sequence[Any]) -> Sequence[Any]:
     """A body returns arrays, so what a loop carries must start as one."""
     bodies = _jax.to_run(eqn)
     carried = {body.operands[i] for body in bodies for i in body.carries}

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from autoprec import _jax
+from autoprec._jax import Array, DType
 
 # A float32 whose exponent field is e lies between _FLOOR[e] and twice that.
 _FLOOR = 2.0 ** (np.arange(255) - 127)
@@ -22,7 +22,7 @@ class Magnitudes:
     counts: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(255, np.int64))
     largest: float = 0.0
 
-    def add(self, array: Any) -> None:
+    def add(self, array: Array) -> None:
         """Counts the values of `array`."""
         values = np.abs(_jax.to_numpy(array).astype(np.float32, copy=False)).ravel()
         counts = np.bincount(values.view(np.uint32) >> 23, minlength=256)
@@ -46,7 +46,7 @@ class Magnitudes:
         return math.sqrt(self.total(2) / (self.total() or 1))
 
 
-def limits(dtype: Any) -> tuple[float, float]:
+def limits(dtype: DType) -> tuple[float, float]:
     """Returns the magnitudes below which `dtype` gives zero, and above which it overflows."""
     info = jnp.finfo(dtype)
     return float(info.smallest_subnormal) / 2, float(info.max)

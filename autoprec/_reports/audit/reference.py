@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from autoprec import _jax
+from autoprec._jax import Array, DType, Params
 from autoprec._policy import safety
 from autoprec._policy.dtypes import BF16, F32, FP16
 from autoprec._reports.audit import fp8
@@ -109,7 +110,7 @@ class Reference(Watcher):
         self.fp16_gradients[place.path] = max(self.fp16_gradients[place.path], largest)
 
 
-def squared_norm(array: Any) -> float:
+def squared_norm(array: Array) -> float:
     """Returns the sum of squares in float64, or inf if anything is not finite."""
     values = _jax.to_numpy(array).ravel()
     total = 0.0
@@ -127,7 +128,7 @@ def _widened(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
     # A scatter's combiner, for one, is traced for the declared dtype.
     if keeps or _jax.bodies(eqn):
         return _as_declared(eqn, args)
-    params: dict[str, Any] = {key: F32 for key, value in eqn.params.items() if _is_16_bit(value)}
+    params: Params = {key: F32 for key, value in eqn.params.items() if _is_16_bit(value)}
     if is_matmul(eqn):
         params["precision"] = (jax.lax.Precision.HIGHEST,) * 2
     args = [_cast(x, F32) if is_inexact(x) and _is_16_bit(x.dtype) else x for x in args]
@@ -149,5 +150,5 @@ def _is_16_bit(value: Any) -> bool:
     return isinstance(value, np.dtype) and value in (BF16, FP16)
 
 
-def _cast(x: Any, dtype: Any) -> Any:
+def _cast(x: Any, dtype: DType) -> Any:
     return x if getattr(x, "dtype", None) == dtype else jnp.asarray(x).astype(dtype)

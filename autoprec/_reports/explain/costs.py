@@ -1,12 +1,12 @@
 """What a jaxpr costs: each op's FLOPs, and the bytes that autodiff saves."""
 
 import math
-from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from autoprec import _jax
 from autoprec._formats.bilinear import Bilinear
+from autoprec._jax import Aval
 from autoprec._reports.place import Place
 from autoprec._reports.visits import TOP, devices, is_matmul, programs, unwrapped
 
@@ -45,5 +45,5 @@ def saved_bytes(jaxpr: Jaxpr, place: Place = TOP) -> int:
     return inside + sum(_nbytes(var.aval) for var in made & read)
 
 
-def _nbytes(aval: Any) -> int:
+def _nbytes(aval: Aval) -> int:
     return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0

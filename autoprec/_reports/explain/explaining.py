@@ -7,6 +7,7 @@ from typing import Any
 
 from autoprec import _jax
 from autoprec._formats.registry import format_for
+from autoprec._jax import Aval, Eqn
 from autoprec._policy import safety, uses
 from autoprec._policy.policy import Policy, PolicyLike, get_policy
 from autoprec._reports.call import ArgNums, NotDifferentiable, Program, UserCall, check_arguments
@@ -120,7 +121,7 @@ def _fell_back(visit: Visit) -> bool:
 
 def _op(visit: Visit) -> OpReport:
     eqn, place, mark = visit.eqn, visit.place, visit.place.mark
-    avals: list[Any] = [var.aval for var in eqn.invars if is_inexact(var.aval)]
+    avals: list[Aval] = [var.aval for var in eqn.invars if is_inexact(var.aval)]
     dtype = max((aval.dtype for aval in avals), key=lambda dtype: dtype.itemsize)
     name, narrow, flops = dtype_name(dtype), dtype.itemsize <= 2, costs.flops(eqn) * visit.count
     if is_matmul(eqn) and mark and mark.ran_in:
@@ -151,5 +152,5 @@ def _notes(visits: Sequence[Visit]) -> Iterator[str]:
         yield "Every branch of a cond counts, since which one runs depends on the data."
 
 
-def _is_dynamic(eqn: Any) -> bool:
+def _is_dynamic(eqn: Eqn) -> bool:
     return eqn.primitive.name in ("while", "cond") and not eqn.params.get("branches_platforms")

@@ -7,6 +7,7 @@ from typing import Any
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from autoprec import _jax
+from autoprec._jax import Atom
 from autoprec._policy import safety
 from autoprec._reports.explain.rewrites import find_notes
 from autoprec._reports.render import dtype_name
@@ -42,7 +43,7 @@ class _Flow:
     def __init__(self, jaxpr: Jaxpr) -> None:
         self.maker, self.readers = _jax.makers(jaxpr), _jax.readers(jaxpr)
 
-    def origin(self, atom: Any) -> Any:
+    def origin(self, atom: Atom) -> Any:
         """Returns the value that `atom` is a cast of, or `atom` itself."""
         while isinstance(atom, Var) and atom in self.maker and _is_cast(self.maker[atom]):
             atom = self.maker[atom].invars[0]
