@@ -71,7 +71,7 @@ class OpByOp(_jax.Interceptor):
 
     def latest(self, leaf: Any) -> Any:
         """Returns an array, or its copy from a matmul that was widened since. Call it `below`."""
-        value = RECENT.newer(leaf)
+        value = None if self.caster.staging else RECENT.newer(leaf)
         return leaf if value is None else self.publish([value])[0]
 
     @contextlib.contextmanager

@@ -1,7 +1,8 @@
 """The rules by use in eager code, which cannot wait for a later op.
 
 The result of a matmul remembers how it was made, for a few ops. A use that cannot bear its rounding
-computes it again, and every later op in the block reads the new copy.
+computes it again. The arrays that derive from it then get the new values, so that the program never
+compares two copies. A tracer cannot, so later ops in the block read its copy instead.
 """
 
 import contextlib
@@ -103,13 +104,16 @@ class _Recent(threading.local):
             if not self._blocks:
                 self._known.clear()
 
-    def newer(self, array: Array) -> Value | None:
+    def newer(self, array: Array, done: dict[_Redo, list[Value]] | None = None) -> Value | None:
         """Returns an array's copy, if one of its matmuls has been widened since it was made."""
         if id(array) not in self._known:
             return None
         _, memory = self._known[id(array)]
         if memory.made and memory.labels < (labels := _count(memory.steps.values())):
-            memory.labels, memory.newer = labels, memory.made[0].again({})[memory.made[1]]
+            results = memory.made[0].again({} if done is None else done)
+            memory.labels, memory.newer = labels, results[memory.made[1]]
+            if not _jax.is_tracer(array) and not _jax.is_deleted(array):
+                _jax.overwrite(array, memory.newer.visible())
         return memory.newer
 
     def apply(
@@ -133,11 +137,19 @@ class _Recent(threading.local):
         step = _Redo(caster, op.site, eqn, kept)
         steps = {x: made for memory in known for x, made in memory.steps.items()}
         if _labelled(steps, walker):
-            results = step.again({})
+            done: dict[_Redo, list[Value]] = {}
+            results = step.again(done)
+            for ref, _ in list(self._known.values()):
+                if not _jax.is_tracer(array := ref()):
+                    self.newer(array, done)
         steps |= dict.fromkeys(walker.products.values(), step)
         arrays = publish(results)
         for i, (array, fact) in enumerate(zip(arrays, facts, strict=True)):
-            if fact.products and step.depth <= _OPS:
+            size = _jax.size_of(results[i].aval)
+            # A loss that the program logs would keep its batch, and has averaged the rounding away.
+            lost = size == 1 and not any(roundings.shows(x, size) for x in fact.products)
+            is_loss = lost and summaries.traits_of(op) & safety.SUMS
+            if fact.products and step.depth <= _OPS and not is_loss:
                 own = {x: steps[x] for x in fact.products}
                 self._note(array, _Memory(fact, (step, i), own, _count(own.values())))
             else:
@@ -149,9 +161,8 @@ class _Recent(threading.local):
         if not isinstance(array, jax.Array) or array.dtype not in CASTABLE:
             return memory
         key, known = id(array), self._known
-        return known.setdefault(key, (weakref.ref(array, lambda _: known.pop(key, None)), memory))[
-            1
-        ]
+        ref = weakref.ref(array, lambda _: known.pop(key, None))
+        return known.setdefault(key, (ref, memory))[1]
 
 
 RECENT = _Recent()

@@ -115,7 +115,7 @@ class Roundings(_jax.Walker[Rounding]):
         """Yields the matmuls that a use of one value bears on, each with the rule that takes it."""
         for product in shown.products:
             eqn = product.path[-1]
-            if size_of(eqn.outvars[0].aval) > _AVERAGED * size:
+            if not shows(product, size):
                 continue
             sizes = [size_of(x.aval) for x in (*eqn.invars[:2], *eqn.outvars)]
             if use not in (uses.SHARP, uses.ROUTER):
@@ -145,6 +145,11 @@ class Roundings(_jax.Walker[Rounding]):
         for atom, shown in zip(eqn.invars[: eqn.params.get("num_keys")], operands, strict=False):
             if shown.products and (use := _use(eqn, atom, shown)):
                 yield from self.needs(use, shown, size_of(atom.aval))
+
+
+def shows(product: Product, size: int) -> bool:
+    """Returns whether a value of this size is large enough to show a product's rounding."""
+    return size_of(product.path[-1].outvars[0].aval) <= _AVERAGED * size
 
 
 def is_toy(sizes: Sequence[int], mapped: int) -> bool:

@@ -5,19 +5,17 @@ under another trace. So the recorder is JAX's own staging trace, with its parent
 end, the tracers that the program still holds are the results, and each then stands for its array.
 """
 
-import contextlib
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax._src import core, dtypes
-from jax._src import linear_util as lu
-from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval as pe
 
+import autoprec._jax.early_rules as early_rules
 from autoprec._jax.jaxprs import closed_jaxpr
+from autoprec._jax.ops import CUSTOM_RULES
 from autoprec._jax.types import AnyJaxpr, Array, Aval
 
 _NEEDED = {
@@ -45,6 +43,7 @@ class Recorder(pe.DynamicJaxprTrace):
         self._weakref = parent._weakref
         self.tag = core.TraceTag()
         self._made: list[weakref.ref[Any]] = []
+        self._order = early_rules.order_of(parent)
 
     def finish(self, results: Sequence[Any], depth: int) -> tuple[AnyJaxpr, list[Any], int]:
         """Returns the jaxpr, the tracer of each output, and how many are among `results`.
@@ -71,6 +70,14 @@ class Recorder(pe.DynamicJaxprTrace):
     def var_to_tracer(self, *args: Any, **kwargs: Any) -> Any:
         tracer = super().var_to_tracer(*args, **kwargs)
         self._made.append(weakref.ref(tracer))
+        eqn = tracer.parent
+        if (
+            self._order
+            and eqn
+            and tracer.val is eqn.outvars[0]
+            and eqn.primitive.name not in CUSTOM_RULES
+        ):
+            early_rules.trace_bodies(eqn, self._order)
         return tracer
 
     def _new_const(self, aval: Aval, array: Array, *args: Any) -> Any:  # type: ignore[override]
@@ -81,60 +88,37 @@ class Recorder(pe.DynamicJaxprTrace):
         return tracer
 
     def process_custom_jvp_call(self, prim: Any, fun: Any, jvp: Any, args: Any, /, **p: Any) -> Any:
-        results = super().process_custom_jvp_call(prim, fun, jvp, args, **p)
-        if thunk := _params(results).get("jvp_jaxpr_fun"):
-            thunk.f.written = jvp.f  # See `rule_key`.
-            zeros = [p["symbolic_zeros"] and not _may_move(x) for x in args]
-            with self._tracing_now(jvp) as wanted:
-                wanted and thunk.call_wrapped(*zeros)  # It remembers its result.
+        rule = early_rules.with_values(jvp, args) if self._order else jvp
+        results = self._staged(super().process_custom_jvp_call, prim, fun, [rule], args, p)
+        if params := _params(results):
+            params["jvp_jaxpr_fun"].f.written = jvp.f  # See `rule_key`.
+            if self._order:
+                early_rules.trace_jvp(params, rule, args, self._order)
         return results
 
     def process_custom_vjp_call(
         self, prim: Any, fun: Any, fwd: Any, bwd: Any, args: Any, /, **p: Any
     ) -> Any:
-        results = super().process_custom_vjp_call(prim, fun, fwd, bwd, args, **p)
-        params, moving = _params(results), tuple(map(_may_move, args))
-        with self._tracing_now(fwd) as wanted:
-            if wanted and (late := params.get("fwd_jaxpr_thunk")):
-                rule = pe._interleave_fun(fwd.with_unknown_names(), moving)
-                avals = list(map(jax.typeof, args))
-                jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(rule, avals, lower=self.requires_low)
-                stored = [(store, store.val) for store in fwd.stores if store]
-
-                def early(*asked: bool) -> Any:
-                    if p["symbolic_zeros"] and asked != moving:
-                        return late.call_wrapped(*asked)
-                    for store, value in stored:
-                        store.reset()
-                        store.store(value)
-                    return jaxpr, consts
-
-                params["fwd_jaxpr_thunk"] = lu.wrap_init(early, debug_info=late.debug_info)
+        fwd = early_rules.with_values(fwd, args, 2) if self._order else fwd
+        results = self._staged(super().process_custom_vjp_call, prim, fun, [fwd, bwd], args, p)
+        if self._order and (params := _params(results)):
+            early_rules.trace_fwd(params, fwd, args, self._order)
         return results
 
-    @contextlib.contextmanager
-    def _tracing_now(self, rule: Any) -> Any:
-        """Yields whether a rule would run now without the block. It may read a variable."""
-        trace = self.parent_trace
-        while trace is not None and type(trace) is not pe.DynamicJaxprTrace:
-            if isinstance(trace, (ad.JVPTrace, ad.LinearizeTrace)):
-                break
-            trace = getattr(trace, "parent_trace", None)
-        wanted = isinstance(trace, (ad.JVPTrace, ad.LinearizeTrace)) and not self.requires_low
-        with contextlib.suppress(Exception):  # If the rule is needed, JAX raises it again.
-            yield wanted
-        for store in filter(None, rule.stores if wanted else ()):
-            store.reset()  # The caller expects only the function to have run.
+    def _staged(self, stage: Any, prim: Any, fun: Any, rules: Any, args: Any, params: Any) -> Any:
+        try:
+            return stage(prim, fun, *rules, args, **params)
+        except (TypeError, IndexError):
+            if not self._order:
+                raise
+        # A derivative runs only the rule, so the function too may need a number's value.
+        return stage(prim, early_rules.with_values(fun, args), *rules, args, **params)
 
 
 def _params(results: Sequence[Any]) -> dict[str, Any]:
-    return getattr(getattr(results[0], "parent", None), "params", {}) if results else {}
-
-
-def _may_move(array: Array) -> bool:
-    while isinstance(array, pe.DynamicJaxprTracer) and array.get_const() is not None:
-        array = array.get_const()
-    return isinstance(array, core.Tracer) and jnp.issubdtype(jax.typeof(array).dtype, jnp.inexact)
+    """Returns the parameters of a custom derivative that was staged, as opposed to lowered."""
+    params = getattr(getattr(results[0], "parent", None), "params", {}) if results else {}
+    return params if "call_jaxpr" in params and not results[0]._trace.requires_low else {}
 
 
 class _Settled(pe.DynamicJaxprTracer):

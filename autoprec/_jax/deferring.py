@@ -1,7 +1,7 @@
 """A call that is traced only if it is compiled.
 
-A rewrite may bind a costly replacement several times before it knows which copy the program will
-use. This call, and each derivative of it, takes one equation until it is lowered. Like
+A block cannot know which of its results will be read, or differentiated, and each of a head's takes
+a loop to trace. This call, and each derivative of it, takes one equation until it is lowered. Like
 `jax.checkpoint`, it saves only its operands for the backward pass.
 """
 
@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import core
+from jax._src import ad_util, core
 from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
 from jax.extend.core import JaxprEqn, Primitive
@@ -52,7 +52,8 @@ def deferred_tangents(
 def _jvp(args: Any, tangents: Any, *, fn: Function, avals: Any, jvp: Any) -> Any:
     dots = {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
     if jvp:
-        return jvp(args, dots)
+        out, tangents = jvp(args, dots)
+        return out, list(map(ad_util.replace_rule_output_symbolic_zeros, tangents))
     return deferred(fn, avals, args), deferred_tangents(fn, avals, args, dots)
 
 

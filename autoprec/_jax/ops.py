@@ -46,6 +46,11 @@ def is_deleted(array: Array) -> bool:
     )
 
 
+def overwrite(array: Array, new: Array) -> None:
+    """Gives a concrete array the values of another of its type, for all who hold it."""
+    array._replace_with(new.copy())
+
+
 def broadcast(array: Array, shape: tuple[Any, ...], like: Any) -> Any:
     """Broadcasts a scalar, or an array of the same rank, and shards it as `like` is."""
     sharding = jax.typeof(like).sharding

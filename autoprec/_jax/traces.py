@@ -75,7 +75,7 @@ def current_trace() -> Any:
 
 def is_staging(trace: Any, until: type | tuple[()] = ()) -> bool:
     """Returns whether `trace` or one below it builds a jaxpr, looking no further than `until`."""
-    nearest = next((t for t in _stack(trace) if isinstance(t, (until, pe.DynamicJaxprTrace))), None)
+    nearest = next((t for t in stack(trace) if isinstance(t, (until, pe.DynamicJaxprTrace))), None)
     return isinstance(nearest, pe.DynamicJaxprTrace)
 
 
@@ -84,7 +84,7 @@ def reached_unchanged(kind: type) -> Any:
 
     On the way it may be mapped, or become part of a jit, a loop, a branch or a checkpoint.
     """
-    for trace in _stack(current_trace()):
+    for trace in stack(current_trace()):
         if isinstance(trace, kind):
             return trace
         staged = type(trace) is pe.DynamicJaxprTrace and _purpose(trace) in _ENTERED
@@ -101,7 +101,7 @@ def takes_custom_rules(trace: Any) -> bool:
             return _purpose(trace) == "sparsify"
         return type(trace).__name__ in ("JetTrace", "SparseTrace")
 
-    return not any(map(fails, _stack(trace)))
+    return not any(map(fails, stack(trace)))
 
 
 def is_being_checked() -> bool:
@@ -139,7 +139,8 @@ def to_numpy(value: Any) -> np.ndarray:
     return np.asarray(value.val if is_tracer(value) else value)
 
 
-def _stack(trace: Any) -> Iterator[Any]:
+def stack(trace: Any) -> Iterator[Any]:
+    """Yields a trace and those below it."""
     while trace is not None:
         yield trace
         trace = getattr(trace, "parent_trace", None)

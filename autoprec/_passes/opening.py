@@ -10,10 +10,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend.core import Var
 
 from autoprec import _jax
@@ -21,7 +18,7 @@ from autoprec._cast.region import Change, Site, change
 from autoprec._facts import summaries
 from autoprec._facts.expansions import Expansions
 from autoprec._jax import AnyJaxpr, Array, Eqn
-from autoprec._passes.loss_head import finding
+from autoprec._passes import scans
 from autoprec._passes.program import Placed, Program, site_of
 from autoprec._policy import safety
 
@@ -98,7 +95,7 @@ def _opened(eqn: Eqn) -> AnyJaxpr | None:
     if safety.has(eqn, safety.PLACES):
         return _jax.trace(functools.partial(_one_by_one, eqn), avals)
     if name == "scan" and not eqn.effects:
-        return _out_of_the_loop(eqn)
+        return scans.opened(eqn)
     return _jax.jit_body(eqn)
 
 
@@ -108,64 +105,6 @@ def _one_by_one(eqn: Eqn, *arrays: Array) -> list[Any]:
         _jax.bind(eqn, [x], **{key: each[i : i + 1] for key, each in eqn.params.items()})[0]
         for i, x in enumerate(arrays)
     ]
-
-
-def _out_of_the_loop(eqn: Eqn) -> AnyJaxpr | None:
-    """Returns a scan of one step as that step, and any other with its head after the loop."""
-    [body], avals = _jax.entered(eqn), [x.aval for x in eqn.invars]
-    jaxpr, carries, length = (
-        _jax.inlined(body.jaxpr, lines=True),
-        len(body.carries),
-        eqn.params["length"],
-    )
-
-    def step(*arrays: Array) -> list[Any]:
-        results = _jax.evaluate(
-            jaxpr, [x[0] if i in body.rows else x for i, x in enumerate(arrays)]
-        )
-        return [*results[:carries], *(jnp.asarray(x)[None] for x in results[carries:])]
-
-    if length == 1:
-        return _jax.trace(step, avals)
-    inner, consts = _jax.split_closed(jaxpr)
-    looped, sizes = (
-        set(_jax.needed(inner.eqns, inner.outvars[:carries])),
-        Expansions().facts(jaxpr, [0] * len(avals)),
-    )
-    fixed, later, after = set(inner.invars[: body.carries.start]), set[Var](), []
-    for op in inner.eqns:
-        operands = _jax.variables(op.invars)
-        is_head = summaries.is_product(op) and sizes[op.outvars[0]] * length >= finding.MIN_LOGITS
-        if op not in looped and (is_head or not later.isdisjoint(operands)):
-            later.update(op.outvars)
-            after.append(op)
-        elif fixed.issuperset(operands):
-            fixed.update(op.outvars)
-    stacks = _jax.variables(inner.outvars[carries:])
-    # If the loop reduces its logits itself, or multiplies them, it holds fewer than we would.
-    returned = any(sizes[var] for var in later.intersection(stacks))
-    if consts or not returned or sum(map(summaries.is_product, after)) != 1:
-        return None
-    read = [*(x for op in after for x in _jax.variables(op.invars)), *stacks]
-    passed = [var for var in dict.fromkeys(read) if var not in later and var not in fixed]
-    constants = inner.invars[: body.carries.start]
-    first = _jax.assemble(inner.invars, [*inner.outvars[:carries], *passed], inner.eqns)
-    second = _jax.assemble([*constants, *passed], inner.outvars[carries:], inner.eqns)
-
-    def split(*arrays: Array) -> list[Any]:
-        given = arrays[: len(constants)]
-
-        def loop(carry: list[Any], rows: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            results = _jax.evaluate(first, [*given, *carry, *rows])
-            return results[:carries], results[carries:]
-
-        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-        start, rows = arrays[body.carries.start : body.carries.stop], arrays[body.rows.start :]
-        carry, stacked = lax.scan(loop, list(start), rows, **options)
-        head = jax.vmap(lambda xs: _jax.evaluate(second, [*given, *xs]), axis_size=length)
-        return [*carry, *head(stacked)]
-
-    return _jax.trace(split, avals)
 
 
 def _checkpoint_of(eqn: Eqn) -> Change | None:

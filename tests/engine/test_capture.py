@@ -144,6 +144,36 @@ def test_a_rule_reads_its_variables_when_it_would_without_the_block(zeros):
     assert jax.jit(jax.grad(loss))(1.0) == 36
 
 
+@pytest.mark.parametrize("call", [lambda f: f, jax.jit, jax.checkpoint])
+@pytest.mark.parametrize("derivative", [jax.grad, lambda f: jax.grad(jax.grad(f))])
+def test_so_does_one_inside_a_call_or_another_rule(derivative, call):
+    def loss(block, x):
+        with block():
+            for slope in 1.0, 5.0:
+                f, g = jax.custom_jvp(jnp.sin), jax.custom_vjp(jnp.sin)
+                f.defjvp(lambda xs, dots, f=f: (f(*xs), dots[0] * jnp.cos(*xs) * slope))  # noqa: B023
+                g.defvjp(lambda a: (jnp.sin(a), a * slope), lambda a, ct: (a * ct,))  # noqa: B023
+                x = call(lambda a, f=f, g=g: g(f(a)))(x)
+            return x
+
+    got, want = (
+        jax.jit(derivative(lambda x, block=block: loss(block, x)))(0.3)
+        for block in (captured, contextlib.nullcontext)
+    )
+    assert relative_error(got, want) < 1e-6
+
+
+def test_a_rule_gets_a_python_number_as_it_is():
+    def head(x, n):
+        return x[:n].sum()
+
+    forward, backward = jax.custom_jvp(head), jax.custom_vjp(head)
+    forward.defjvp(lambda xs, dots: (head(*xs), head(dots[0], xs[1])))
+    backward.defvjp(lambda x, n: (head(x, n), None), lambda _, g: (jnp.full(8, g), None))
+    grad = jax.jit(jax.grad(captured()(lambda x: forward(x, 2) + backward(x, 3))))(X[0])
+    assert grad.tolist() == [2, 2, 1, 1, 1, 1, 1, 1]
+
+
 def test_a_value_in_a_cycle_changes_nothing():
     def loss(w, keep):
         with autocast("bf16"):

@@ -409,3 +409,92 @@ def test_weights_that_the_next_layer_reads_are_not_computed_twice():
 
     report = autoprec.explain(layers, "bf16", argnums=None)(shape(4, 256, 16))
     assert not report.duplicates and "another op reads its scores" in report.declined[0].reason
+
+
+def test_a_head_of_zeros_has_its_second_derivative(low_thresholds):
+    def product(loss):
+        return jax.jvp(lambda w: jax.grad(loss)(X, w, Y), (0 * W,), (W,))[1]
+
+    def loss(x, w, y):
+        return ce(x @ w, y).mean()
+
+    assert relative_error(jax.jit(lambda: product(autocast("bf16")(loss)))(), product(loss)) < 2**-6
+
+
+@pytest.mark.parametrize(
+    "largest",
+    [
+        lambda t: lax.map(lambda rows: rows.max(-1, keepdims=True), t),
+        lambda t: lax.top_k(t, 1)[0],
+        autocast(enabled=False)(lambda t: t.max(-1, keepdims=True)),
+    ],
+)
+def test_a_teachers_logits_meet_their_own_maximum(largest, low_thresholds):
+    def f(x, w):
+        teacher = x @ w[::-1]
+        best = teacher >= largest(teacher)
+        return jnp.where(best, jax.nn.log_softmax(x @ w), 0).sum(-1), jax.nn.relu(teacher) @ w.T
+
+    assert jax.jit(autocast("bf16")(f), compiler_options=STRICT)(X, W)[0].all()
+
+
+def test_a_scan_is_not_opened_at_the_cost_of_stacking_its_weights(low_thresholds):
+    def f(x, w):
+        return lax.map(lambda scale: x[0, :2] @ jnp.sin(w * scale), jnp.arange(64.0))
+
+    assert f"64x8x{VOCAB}x" not in jax.jit(autocast("bf16")(f)).lower(X, W).as_text()
+
+
+def test_a_scan_keeps_an_op_that_cannot_be_mapped(low_thresholds):
+    def step(x):
+        logits = x @ W
+        return logits, jax.pure_callback(np.max, shape(), logits)
+
+    logits, largest = jax.jit(autocast("bf16")(lambda x: lax.map(step, x)))(X)
+    np.testing.assert_array_equal(largest, logits.max((1, 2)))
+
+
+@pytest.mark.parametrize(
+    "statistic",
+    [lambda z, loss: lax.stop_gradient(loss), lambda z, loss: lax.stop_gradient(z).std()],
+)
+@pytest.mark.parametrize("chunked", [True, False])
+def test_a_rule_may_close_over_a_value_without_a_gradient(chunked, statistic, low_thresholds):
+    def loss(x, w, y):
+        logits = x @ w
+        total = ce(logits, y).mean()
+        scale, scaled = statistic(logits, total), jax.custom_vjp(lambda a: a)
+        scaled.defvjp(lambda a: (a, None), lambda _, g: (g / scale,))
+        return scaled(total)
+
+    check(in_block(loss, autoprec.get_policy("bf16", chunk_logits=chunked)), loss)
+
+
+def test_eager_arrays_from_before_a_use_agree_with_it_everywhere():
+    with autocast("bf16"):
+        logits = A @ B
+        doubled = 2 * logits
+        least = lax.top_k(logits, 2)[0][:, -1:]
+        closed_over = jax.jit(lambda least: logits >= least)(least)
+        disabled = jax.jit(autocast(enabled=False)(lambda least: doubled >= 2 * least))(least)
+    for kept in closed_over, disabled, logits >= least, doubled >= 2 * least:
+        assert (kept.sum(1) == 2).all()
+
+
+def test_an_eager_loss_does_not_keep_its_batch():
+    with autocast("bf16"):
+        before = len(jax.live_arrays())
+        losses = [((normal(i, 32, 32) @ B - normal(i, 32, 32)) ** 2).mean() for i in range(8)]
+        assert len(jax.live_arrays()) - before == len(losses)
+
+
+@pytest.mark.parametrize("call", ["custom_jvp", "custom_vjp", "cond"])
+@pytest.mark.parametrize("with_softmax", [False, True])
+def test_attention_that_goes_into_a_closed_call_says_so(with_softmax, call):
+    def attention(q):
+        inside, outside = (jax.nn.softmax, jnp.asarray)[:: 1 if with_softmax else -1]
+        mix = TRANSFORMS[call](lambda s, v: jnp.tile(inside(s) @ v, 16))
+        return mix(outside(q @ q.mT), q)
+
+    report = autoprec.explain(attention, "bf16", argnums=None)(shape(4, 256, 16))
+    assert any("cannot open" in x.reason for x in report.declined)

@@ -106,6 +106,18 @@ def find(program: Program, last: Eqn, mix: Eqn, weights: Var, values: Atom) -> A
     return Attention(sorted(eqns, key=program.order.__getitem__), first, sides, obstacle)
 
 
+def is_hidden(program: Program, call: Eqn) -> bool:
+    """Returns whether a call that stays closed holds the second dot of an attention."""
+    if safety.kind_of(call) != safety.CALL or not summaries.traits_of(call) & safety.MULTIPLIES:
+        return False
+    for var in _jax.variables(call.invars) if not site_of(call).handled else ():
+        before = _behind(program, var)
+        dots = [summaries.dot_sizes(x) for x in before if summaries.is_batched(x)]
+        if any(1 < k < min(m, n) for m, k, n in dots) and normalises([*before, call]):
+            return True
+    return False
+
+
 def normalises(eqns: Sequence[Eqn]) -> bool:
     """Returns whether something sums exponentials, as a softmax does and an activation does not."""
     exponentials: set[Var] = set()

@@ -57,6 +57,11 @@ def fuse(program: Program) -> Program:
     If something else reads the weights too, the ops that it needs stay, and a report says so.
     """
     changed: dict[_jax.Eqn, _jax.Eqn] = {}
+    for call in program.eqns:
+        if finding.is_hidden(program, call) and _wanted(site_of(call)):
+            why = f"its scores go into a {call.primitive.name} that autocast cannot open"
+            note = marks.note("declined", "attention", _written(site_of(call).policy, why))
+            changed[call] = marks.scoped(call, note)
     for last, mix, weights, values in finding.candidates(program):
         site = site_of(last)
         found = (

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from autoprec import _jax
 from autoprec._cast.region import CURRENT
@@ -42,7 +44,11 @@ def differentiable(loops: Loops, means: Sequence[int], plain: bool) -> Callable[
             tangents = _jax.deferred_tangents(_outside_blocks(again), avals, operands, dots)
         for index in fused:
             tangents[index] = _inner_product([next(grads) for _ in dots], list(dots.values()))
-        return found[:count], tangents
+        # Otherwise a rule that closes over a `stop_gradient` would be taken to need its gradient.
+        moved = loops.moved(list(dots))
+        zeros = (SymbolicZero(aval.to_tangent_aval()) for aval in avals)
+        each = zip(loops.wanted, tangents, zeros, strict=True)
+        return found[:count], [x if var in moved else zero for var, x, zero in each]
 
     if not plain:
         return lambda *xs: _jax.deferred(_outside_blocks(loops.values), avals, xs, jvp)
@@ -74,7 +80,20 @@ def _outside_blocks(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @jax.jit
-def _inner_product(grads: Sequence[Any], dots: Sequence[Any]) -> Any:
-    """A gradient of 0 stays 0 under any cotangent, as when a total is divided by a count of 0."""
-    pairs = zip(grads, dots, strict=True)
-    return sum(jnp.sum(jnp.where(g == 0, 0, g * x), dtype=F32) for g, x in pairs)
+def _inner_product(grads: Sequence[Array], dots: Sequence[Array]) -> Array:
+    total = sum(jnp.sum(g * x, dtype=F32) for g, x in zip(grads, dots, strict=True))
+    return _guard_p.bind(total, jnp.all(jnp.array([(g == 0).all() for g in grads])))
+
+
+def _guard_transpose(cotangent: Array, _: Any, unmoved: Array) -> list[Array]:
+    """A total of no rows, divided by their count, has a cotangent of NaN and a gradient of 0."""
+    return [jnp.where(unmoved & ~jnp.isfinite(cotangent), 0, cotangent), None]
+
+
+_guard_p = Primitive("autoprec_guard")  # Returns a tangent, and is told whether it is always 0.
+_guard_p.def_impl(lambda x, _: x)
+_guard_p.def_abstract_eval(lambda x, _: x)
+ad.deflinear2(_guard_p, _guard_transpose)
+ad.defjvp(_guard_p, lambda dot, _, unmoved: _guard_p.bind(dot, unmoved), None)
+batching.defbroadcasting(_guard_p)
+mlir.register_lowering(_guard_p, lambda _, x, unmoved: [x])

@@ -18,7 +18,10 @@ from autoprec._policy import safety
 MIN_CLASSES = 1024
 MIN_LOGITS = 2**24
 
-ESCAPES = "its logits are returned or leave the block, and only a loss in the same block is chunked"
+ESCAPES = (
+    "its logits are returned by the block, or by a loop, a branch or a custom derivative in it, "
+    "and only a loss beside them is chunked"
+)
 
 
 @dataclasses.dataclass
@@ -120,13 +123,20 @@ def with_sides(program: Program, head: Head) -> list[Eqn]:
 
     They make a one-hot or a teacher's logits, or the `arange` that indexes the rows.
     """
-    eqns, teachers = set(head.eqns), dict[Var, Eqn]()
-    for eqn in program.eqns[: program.order[head.eqns[-1]]]:
+    eqns, teachers = set(head.eqns), set[Var]()
+    around, compared = set[Var](), False
+    for eqn in _jax.needed(program.eqns, [x for op in head.eqns for x in op.outvars]):
         operands = _jax.variables(eqn.invars)
         if is_wide(program, eqn, 2) and head.is_large(eqn.outvars[0]) and not obstacle(eqn):
-            teachers[eqn.outvars[0]] = eqn
+            teachers.update(() if eqn in eqns else eqn.outvars)
         elif eqn not in eqns and may_hold(eqn) and any(x in teachers for x in operands):
-            teachers.update(dict.fromkeys(eqn.outvars, eqn))
+            teachers.update(eqn.outvars)
+        elif (eqn not in eqns and teachers.intersection(operands)) or around.intersection(operands):
+            around.update(eqn.outvars)
+        if not around.isdisjoint(operands) and not summaries.is_product(eqn):
+            compared = compared or any(map(head.is_large, teachers.intersection(operands)))
+    # What was made of a teacher's whole logits, such as a threshold, would not fit a chunk's.
+    teachers = set() if compared else teachers
     # The rest of a large side is made in chunks only if no large array is needed to make it.
     light: set[Var] = set(teachers)
     for eqn in _jax.needed(program.eqns, [x for op in head.eqns[1:] for x in op.invars]):

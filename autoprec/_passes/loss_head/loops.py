@@ -40,7 +40,8 @@ class Loops:
     """The loops of one head. Floats come out in float32, whatever their declared type.
 
     Attributes:
-        avals: The types of the `wanted` values.
+        wanted: The results.
+        avals: Their types.
         kept_avals: The types of what the chunks keep, once it is joined.
         unchunked: The ops that run once, on whole arrays.
     """
@@ -54,7 +55,7 @@ class Loops:
         dots: Mapping[JaxprEqn, tuple[np.dtype, np.dtype]],
     ) -> None:
         """`dots` has each head's operand dtype, and that in which devices sum its gradient."""
-        self._jaxpr, self._cut, self._wanted, self._bind = jaxpr, cut, wanted, bind
+        self._jaxpr, self._cut, self.wanted, self._bind = jaxpr, cut, wanted, bind
         kept = [var for var, _ in cut.kept]
         given = [(var, only(cut.layouts[var], {cut.axis})) for var in kept]
         self._plan = _ChunkPlan(jaxpr, given, {cut.axis}, cut.layouts)
@@ -103,7 +104,7 @@ class Loops:
                 for x in eqn.invars
             )
             env.update(zip(eqn.outvars, self._bind(eqn, *operands), strict=True))
-        return [_wide(env[var]) for var in self._wanted]
+        return [_wide(env[var]) for var in self.wanted]
 
     def with_gradients(self, means: Sequence[int], moving: list[int], *arrays: Array) -> list[Any]:
         """Returns the results, what was kept, and the gradient of each result in `means`.
@@ -113,7 +114,8 @@ class Loops:
         """
         inputs = {i: arrays[i] for i in moving}
         sources, unprepare = jax.vjp(_jax.of_some(self._prepare, arrays), inputs)
-        chunk, moved = self._chunk_given(sources), self._moved(moving)
+        chunk, smooth = self._chunk_given(sources), self.moved(moving)
+        moved = [i for i, (var, _) in enumerate(self._plan.sources) if var in smooth]
         blank = list(map(_jax.zeros, self.kept_avals))
 
         def mean(rows: Some, inputs: Some, kept: Sequence[Any], index: int) -> Any:
@@ -155,20 +157,22 @@ class Loops:
 
     def _terms(self, index: int, kept: Sequence[Any]) -> Some:
         """Returns those of the kept arrays that a mean reads."""
-        eqns = _jax.needed(self._tail, [self._wanted[index]])
+        eqns = _jax.needed(self._tail, [self.wanted[index]])
         return {
             i: kept[i]
             for i, (var, total) in enumerate(self._cut.kept)
             if (total in eqns if total else any(var in _jax.variables(e.invars) for e in eqns))
         }
 
-    def _moved(self, moving: Sequence[int]) -> list[int]:
-        """Returns the sources that have a derivative by the inputs in `moving`."""
+    def moved(self, moving: Sequence[int]) -> set[Var]:
+        """Returns the values that have a derivative by the inputs in `moving`."""
         found = {self._jaxpr.invars[i] for i in moving}
         for eqn in self._jaxpr.eqns:
-            if not found.isdisjoint(_jax.variables(eqn.invars)):
+            if eqn.primitive.name != "stop_gradient" and found.intersection(
+                _jax.variables(eqn.invars)
+            ):
                 found.update(x for x in eqn.outvars if jnp.issubdtype(x.aval.dtype, jnp.inexact))
-        return [i for i, (var, _) in enumerate(self._plan.sources) if var in found]
+        return found
 
     def _prepare(self, *arrays: Array) -> list[Any]:
         """Returns the sources: stacks of chunks, or in float32, since their gradients are sums."""

@@ -81,7 +81,14 @@ def recomputing(chain: Chain, rebuilding: keeping.Kept | None) -> Callable[..., 
             # This keeps XLA from widening a matmul's gradient before it transposes or stores it.
             return keeping.hidden(narrow(dot)) if chain.dtype in NARROW else narrow(dot)
 
-        return arranged(values, lambda _: operand), arranged(dots, narrow_dot)
+        results, read = arranged(values, lambda _: operand), both.invars[len(primals) :]
+        behind = _jax.needed(both.eqns, both.outvars[len(values) :])
+        atoms = [*both.outvars, *(x for eqn in behind for x in eqn.invars)]
+        if set(read).isdisjoint(_jax.variables(atoms)):  # As after a `stop_gradient`.
+            return results, jax.tree.map(
+                lambda x: SymbolicZero(jax.typeof(x).to_tangent_aval()), results
+            )
+        return results, arranged(dots, narrow_dot)
 
     recomputed.defjvp(jvp, symbolic_zeros=True)
     return recomputed
