@@ -30,6 +30,12 @@ def pinned(array: Array) -> Any:
     return _pinned(array) if jax.typeof(array).dtype in NARROW else array
 
 
+def rounded(array: Array) -> Any:
+    """Returns an array that no compiler may hold in more bits than its dtype has."""
+    bits = jnp.finfo(array.dtype)
+    return lax.reduce_precision(array, bits.nexp, bits.nmant)
+
+
 @jax.custom_jvp
 def _rounded(array: Array) -> Any:
     return array
@@ -37,8 +43,7 @@ def _rounded(array: Array) -> Any:
 
 @_rounded.defjvp
 def _rounded_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
-    bits = jnp.finfo(primals[0].dtype)
-    return lax.reduce_precision(primals[0], bits.nexp, bits.nmant), tangents[0]
+    return rounded(primals[0]), tangents[0]
 
 
 _pinned = jax.jit(_rounded)  # For JAX's caches.

@@ -491,8 +491,11 @@ def test_an_eager_loss_does_not_keep_its_batch():
 @pytest.mark.parametrize("call", ["custom_jvp", "custom_vjp", "cond"])
 @pytest.mark.parametrize("with_softmax", [False, True])
 def test_attention_that_goes_into_a_closed_call_says_so(with_softmax, call):
+    def softmax(x):
+        return (e := jnp.exp(x)) / e.sum(-1, keepdims=True)
+
     def attention(q):
-        inside, outside = (jax.nn.softmax, jnp.asarray)[:: 1 if with_softmax else -1]
+        inside, outside = (softmax, jnp.asarray)[:: 1 if with_softmax else -1]
         mix = TRANSFORMS[call](lambda s, v: jnp.tile(inside(s) @ v, 16))
         return mix(outside(q @ q.mT), q)
 

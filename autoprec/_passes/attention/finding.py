@@ -113,7 +113,8 @@ def is_hidden(program: Program, call: Eqn) -> bool:
     for var in _jax.variables(call.invars) if not site_of(call).handled else ():
         before = _behind(program, var)
         dots = [summaries.dot_sizes(x) for x in before if summaries.is_batched(x)]
-        if any(1 < k < min(m, n) for m, k, n in dots) and normalises([*before, call]):
+        readers = [x for eqn in before for made in eqn.outvars for x in program.readers[made]]
+        if any(1 < k < min(m, n) for m, k, n in dots) and normalises(readers):
             return True
     return False
 

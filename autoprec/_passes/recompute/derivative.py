@@ -17,7 +17,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from autoprec import _jax
 from autoprec._cast import marks
-from autoprec._cast.values import cast
+from autoprec._cast.values import cast, rounded
 from autoprec._jax import Array, DType, Eqn, size_of
 from autoprec._passes.recompute import keeping, peepholes, relu
 from autoprec._policy import safety
@@ -72,6 +72,9 @@ def recomputing(chain: Chain, rebuilding: keeping.Kept | None) -> Callable[..., 
 
     def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Any, Any]:
         moving = [i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)]
+        # A frozen layer's result has no derivative to be `pinned` in.
+        frozen = [made and i not in moving for i, made in enumerate(chain.products)]
+        primals = [rounded(x) if pin else x for x, pin in zip(primals, frozen, strict=True)]
         edited = peepholes.edited(jaxpr, chain.products, chain.dtype)
         both = _jax.linearized(edited, [var.aval for var in jaxpr.invars], moving)
         both, tangents = _jax.split_closed(both)[0], [tangents[i] for i in moving]
