@@ -308,7 +308,10 @@ def failure(seed):
         return f"only {fused} are fused: {program}"
     if matmuls != moved:
         return f"moving a piece changes {matmuls ^ moved}: {program}"
-    if fused != kept and program["call"] in KEEP_FUSION:
+    # The manual's exception: a maximum must agree with the sliced logits that a block holds.
+    selects = program["metric"] in ("largest", "top_k")
+    whole = selects and (program["block"], program["loss"]) == ("with", "shifted")
+    if (fused ^ kept) - ({"loss_head"} if whole else set()) and program["call"] in KEEP_FUSION:
         return f"moving a piece changes {fused ^ kept}: {program}"
     problem = mismatch(program, args)
     # Where a row's terms cancel, bf16's own roundings can pass the bound. They do so without any
