@@ -28,7 +28,7 @@ class NotDifferentiable(ValueError):
 
 
 @dataclasses.dataclass(frozen=True)
-class Program:
+class Traced:
     """A traced call, without dead code.
 
     Attributes:
@@ -92,7 +92,7 @@ class UserCall:
         ]
 
     @functools.cached_property
-    def as_written(self) -> Program:
+    def as_written(self) -> Traced:
         """The forward program under the function's own autocast blocks, if it has any."""
 
         def record(policy: Policy, depth: int) -> Policy:
@@ -124,7 +124,7 @@ class UserCall:
         wrapper = self.wrapper
         return any(policy != wrapper for policy in self._outermost)
 
-    def why_no_backward(self, forward: Program) -> str:
+    def why_no_backward(self, forward: Traced) -> str:
         """Returns why `with_backward` makes no sense for this call, or "" if it does."""
         if not self.parameters:
             return "argnums selects no floating-point array"
@@ -132,7 +132,7 @@ class UserCall:
             return "the function's first result is not floating-point"
         return ""
 
-    def forward(self, policy: Policy | None, matmul: Any = None, *, plain: bool = False) -> Program:
+    def forward(self, policy: Policy | None, matmul: Any = None, *, plain: bool = False) -> Traced:
         """Traces the function.
 
         Args:
@@ -145,7 +145,7 @@ class UserCall:
 
     def with_backward(
         self, policy: Policy | None, matmul: Any = None, *, plain: bool = False
-    ) -> Program:
+    ) -> Traced:
         """Like `forward`, and adds the gradient of the first result times a loss scale."""
         run = self._under(policy, matmul, plain)
 
@@ -207,6 +207,6 @@ def _without_rewrites(policy: Policy) -> Policy:
     return dataclasses.replace(policy, modules=tuple(rules), recompute=False, attention="written")
 
 
-def _trace(fn: Callable[..., list[list[Any]]], arrays: Sequence[Array]) -> Program:
+def _trace(fn: Callable[..., list[list[Any]]], arrays: Sequence[Array]) -> Traced:
     jaxpr, results = jax.make_jaxpr(fn, return_shape=True)(*arrays)
-    return Program(_jax.without_dead_code(jaxpr), results)
+    return Traced(_jax.without_dead_code(jaxpr), results)

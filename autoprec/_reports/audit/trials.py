@@ -17,7 +17,7 @@ from autoprec._reports.audit.fp8 import run_first_step
 from autoprec._reports.audit.probe import probed_matmul
 from autoprec._reports.audit.reference import Reference, squared_norm
 from autoprec._reports.audit.watch import Overflow, Watcher
-from autoprec._reports.call import Program, UserCall
+from autoprec._reports.call import Traced, UserCall
 from autoprec._reports.visits import is_inexact
 
 
@@ -127,7 +127,7 @@ class Trials:
             return None
         return self.run(policy, scale, plain=True).overflow or outcome.overflow
 
-    def _trace(self, policy: Policy, matmul: Any = None, *, plain: bool = False) -> Program:
+    def _trace(self, policy: Policy, matmul: Any = None, *, plain: bool = False) -> Traced:
         if self.differentiates:
             return self.call.with_backward(policy, matmul or run_first_step, plain=plain)
         return self.call.forward(policy, matmul, plain=plain)
@@ -147,7 +147,7 @@ def _why_forward_only(call: UserCall) -> str:
     return ""
 
 
-def _grouped(program: Program, outputs: Sequence[Any]) -> list[list[np.ndarray]]:
+def _grouped(program: Traced, outputs: Sequence[Any]) -> list[list[np.ndarray]]:
     remaining = iter(outputs)
     groups = [[next(remaining) for _ in group] for group in program.results]
     floats = [[x for x in group if isinstance(x, float) or is_inexact(x)] for group in groups]

@@ -10,7 +10,7 @@ from autoprec._formats.registry import format_for
 from autoprec._jax import Aval, Eqn
 from autoprec._policy import safety, uses
 from autoprec._policy.policy import Policy, PolicyLike, get_policy
-from autoprec._reports.call import ArgNums, NotDifferentiable, Program, UserCall, check_arguments
+from autoprec._reports.call import ArgNums, NotDifferentiable, Traced, UserCall, check_arguments
 from autoprec._reports.explain import costs
 from autoprec._reports.explain.explanation import Explanation, Hazard, OpReport, Remark
 from autoprec._reports.explain.hazards import find_hazards
@@ -82,8 +82,8 @@ def explain(
 
 
 def _with_backward(
-    call: UserCall, forward: Program, policy: Policy | None
-) -> tuple[Program | None, str]:
+    call: UserCall, forward: Traced, policy: Policy | None
+) -> tuple[Traced | None, str]:
     """Returns the program with its backward pass, or None and the reason."""
     if forward.has_backward:
         return forward, ""
