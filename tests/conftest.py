@@ -9,6 +9,16 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 
 from tests import optional  # noqa: E402  It may make an array, which fixes the number of devices.
 
+# These look for faults that depend on the machine code, or run long enough to repay optimising it.
+OPTIMISED = ("tests/passes/test_one_copy.py", "tests/training/", "tests/gpu/", "tests/benchmarks/")
+
+
+@pytest.fixture(autouse=True)
+def quick_compiles(request):
+    """Skips LLVM's optimiser, which takes longer than most tests run. XLA's own passes stay."""
+    quick = jax.default_backend() == "cpu" and not request.node.nodeid.startswith(OPTIMISED)
+    jax.config.update("jax_disable_most_optimizations", quick and "h100" not in request.node.nodeid)
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item):
