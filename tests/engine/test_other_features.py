@@ -121,9 +121,14 @@ def test_newer_call_primitives_are_entered(switch, wrap, outside):
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="not in this JAX")
 def test_an_ordered_dot_accumulates_in_float32():
-    with autocast("bf16"):
-        total = lax.dot(jnp.ones((2, 2048)), jnp.ones((2048, 2)), reduction_order="linear")
-    assert total[0, 0] == 2048
+    @autocast("bf16")
+    def total(order):
+        return lax.dot(jnp.ones((2, 2048)), jnp.ones((2048, 2)), reduction_order=order)
+
+    assert "bf16" in str(jax.make_jaxpr(lambda: total(None))())
+    assert "bf16" not in str(jax.make_jaxpr(lambda: total("linear"))())
+    if jax.__version_info__ < (0, 12, 2):  # Since then, JAX cannot lower one for XLA.
+        assert total("linear")[0, 0] == 2048
 
 
 def test_a_python_scalar_stays_one():
