@@ -10,7 +10,13 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 from tests import optional  # noqa: E402  It may make an array, which fixes the number of devices.
 
 # These look for faults that depend on the machine code, or run long enough to repay optimising it.
-OPTIMISED = ("tests/passes/test_one_copy.py", "tests/training/", "tests/gpu/", "tests/benchmarks/")
+OPTIMISED = (
+    "tests/benchmarks/",
+    "tests/gpu/",
+    "tests/passes/attention/exhaustive.py",
+    "tests/passes/test_one_copy.py",
+    "tests/training/",
+)
 
 
 @pytest.fixture(autouse=True)
