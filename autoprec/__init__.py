@@ -11,15 +11,11 @@ from autoprec._policy.policy import Policy, get_policy
 from autoprec._reports.audit.auditing import audit
 from autoprec._reports.explain.explaining import explain
 from autoprec._serving.inference import for_inference
-from autoprec._training import (
-    DynamicLossScale,
-    StaticLossScale,
-    adopt,
-    optimizer,
-    stats,
-    unless_skipped,
-    value_and_grad,
-)
+from autoprec._training.adoption import adopt
+from autoprec._training.gradients import value_and_grad
+from autoprec._training.loss_scale import DynamicLossScale, StaticLossScale
+from autoprec._training.state import stats, unless_skipped
+from autoprec._training.transformation import optimizer
 
 __version__ = "0.2.0"
 

@@ -11,6 +11,7 @@ from tests import optional  # noqa: E402  It may make an array, which fixes the 
 
 # These look for faults that depend on the machine code, or run long enough to repay optimising it.
 OPTIMISED = (
+    "h100",
     "tests/benchmarks/",
     "tests/gpu/",
     "tests/passes/attention/exhaustive.py",
@@ -22,8 +23,8 @@ OPTIMISED = (
 @pytest.fixture(autouse=True)
 def quick_compiles(request):
     """Skips LLVM's optimiser, which takes longer than most tests run. XLA's own passes stay."""
-    quick = jax.default_backend() == "cpu" and not request.node.nodeid.startswith(OPTIMISED)
-    jax.config.update("jax_disable_most_optimizations", quick and "h100" not in request.node.nodeid)
+    quick = jax.default_backend() == "cpu" and not any(x in request.node.nodeid for x in OPTIMISED)
+    jax.config.update("jax_disable_most_optimizations", quick)
 
 
 @pytest.hookimpl(wrapper=True)

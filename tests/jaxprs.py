@@ -1,10 +1,12 @@
-"""Reads jaxprs with JAX alone, as a reference that owes nothing to autoprec."""
+"""Reads jaxprs with JAX alone, but for the program behind a fused attention."""
 
 import math
 
 import jax
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
+
+from autoprec import _jax
 
 MATMULS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
 
@@ -20,8 +22,19 @@ def walk(jaxpr, times=1):
             live.append(eqn)
     for eqn in reversed(live):
         yield eqn, times
-        for inner in jaxprs_in_params(eqn.params):
+        for inner in [*jaxprs_in_params(eqn.params), *_attention(eqn)]:
             yield from walk(inner, times * (eqn.params["length"] if name(eqn) == "scan" else 1))
+
+
+def deferred(jaxpr):
+    """The names of the calls that are traced when they are lowered."""
+    return {str(eqn.params["call"]) for eqn in eqns(jaxpr, "autoprec_deferred")}
+
+
+def _attention(eqn):
+    if name(eqn) != "autoprec_deferred" or str(eqn.params["call"]) != "attention":
+        return []
+    return _jax.shown(eqn)
 
 
 def name(eqn):

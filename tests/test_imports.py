@@ -13,7 +13,8 @@ PACKAGE = pathlib.Path(__file__).parents[1] / "autoprec"
 LAYERS = [
     {"_jax"},
     {"_policy"},
-    {"_formats", "_facts"},
+    {"_formats"},
+    {"_facts"},
     {"_cast"},
     {"_passes"},
     {"_blocks"},

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import Var, set_current_trace
+from jax.extend.core import set_current_trace
 
 from autoprec import _jax
 from autoprec._cast import marks, misses
 from autoprec._cast.caster import Caster
 from autoprec._cast.region import CURRENT, Site
 from autoprec._cast.values import Value
+from autoprec._jax import Var
 from autoprec._passes import rewritten
 from autoprec._passes.program import Program
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive, set_current_trace
+from jax.extend.core import set_current_trace
 
 from autoprec import _jax
 from autoprec._blocks.recent import RECENT
@@ -18,7 +18,7 @@ from autoprec._cast.caster import Caster
 from autoprec._cast.op import Op
 from autoprec._cast.region import CURRENT, Site
 from autoprec._cast.values import Table, Value
-from autoprec._jax import Params
+from autoprec._jax import Params, Primitive
 from autoprec._policy.dtypes import F32, NARROW
 
 

@@ -9,11 +9,10 @@ import numpy as np
 
 from autoprec._cast import by_use, misses
 from autoprec._cast.marks import Mark
-from autoprec._cast.misses import ORDINARY_PRECISIONS
 from autoprec._cast.op import Op
 from autoprec._cast.values import Value
+from autoprec._formats.fp8 import format_for
 from autoprec._formats.matmul import Format, Matmul
-from autoprec._formats.registry import format_for
 from autoprec._jax import is_tracer
 from autoprec._policy import safety, uses
 from autoprec._policy.dtypes import CASTABLE, F32, NAMES, NARROW
@@ -85,9 +84,7 @@ def _matmul_rule(matmul: Matmul, dtypes: Sequence[Any], entry: safety.Entry) -> 
     for dtype in dtypes if asked is None else (*dtypes, np.dtype(asked)):
         if dtype not in CASTABLE:
             return safety.KEEP, f"autocast leaves {dtype} alone"
-    precision = matmul.params.get("precision")
-    sides = precision if type(precision) is tuple else (precision,)
-    if any(side not in ORDINARY_PRECISIONS for side in sides):
+    if misses.asks_for_precision(matmul.params):
         return safety.KEEP, "precision= or jax.default_matmul_precision asks for more"
     if matmul.params.get("reduction_order") is not None and entry.rule != safety.KEEP:
         return safety.FULL, "reduction_order= makes it a running total in its result's dtype"

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from autoprec._policy.policy import Compute, Policy, pattern_name
 
 # Ways to ask for no more than one 16-bit pass. `jax.nn.dot_product_attention` uses the presets.
 _PRESETS = ("DEFAULT", "BF16_BF16_F32", "F16_F16_F32")
-ORDINARY_PRECISIONS = (None, lax.Precision.DEFAULT, *(lax.DotAlgorithmPreset[n] for n in _PRESETS))
+_ORDINARY = (None, lax.Precision.DEFAULT, *(lax.DotAlgorithmPreset[n] for n in _PRESETS))
 
 
 class AutocastWarning(UserWarning):
@@ -35,6 +35,12 @@ class _Activity(threading.local):
 
 _activity = _Activity()
 _formats_used: set[Compute] = set()  # In any block, since a cached trace shows us no matmul.
+
+
+def asks_for_precision(params: Mapping[str, Any]) -> bool:
+    """Returns whether a matmul asks for more than one 16-bit pass."""
+    sides = params.get("precision")
+    return any(side not in _ORDINARY for side in (sides if type(sides) is tuple else [sides]))
 
 
 def saw_op(count: int = 1) -> None:
@@ -97,10 +103,7 @@ def _on_event(event: str, *_: Any, **__: Any) -> None:
     region = CURRENT.value
     if event != _jax.LOWERING_EVENT or region is None or region.policy is None:
         return
-    if (
-        isinstance(_jax.current_trace(), (_jax.Interceptor, _jax.Recorder))
-        and region.report is None
-    ):
+    if isinstance(_jax.current_trace(), (_jax.Interceptor, _jax.Recorder)) and not region.report:
         warn(
             "A function was lowered or exported inside an autocast block, which never sees it, so "
             "only its modules are cast. Put autocast inside the transformation, as in "

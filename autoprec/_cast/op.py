@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.core import JaxprEqn, Primitive
-
 from autoprec import _jax
 from autoprec._cast.region import Site
 from autoprec._cast.values import Value
-from autoprec._jax import Params
+from autoprec._jax import Eqn, Params, Primitive
 from autoprec._policy import safety
 
 
@@ -27,10 +25,10 @@ class Op(NamedTuple):
     params: Params
     operands: Sequence[Value]
     site: Site
-    eqn: JaxprEqn | None = None
+    eqn: Eqn | None = None
 
     @classmethod
-    def of(cls, eqn: JaxprEqn, operands: Sequence[Value], site: Site) -> "Op":
+    def of(cls, eqn: Eqn, operands: Sequence[Value], site: Site) -> "Op":
         """Returns the op that an equation makes on these operands."""
         return cls(eqn.primitive, eqn.primitive.get_bind_params(eqn.params), operands, site, eqn)
 

@@ -17,8 +17,8 @@ def is_float(value: Any) -> bool:
 
 
 def is_narrow(value: Any) -> bool:
-    """Returns whether `value` is a bfloat16 or float16 array."""
-    return is_float(value) and value.dtype in (BF16, FP16)
+    """Returns whether `value` is a bfloat16 or float16 array, or the type of one."""
+    return hasattr(value, "shape") and getattr(value, "dtype", None) in (BF16, FP16)
 
 
 def cast_tree(tree: Any, dtype: np.dtype | None, where: Callable[[Any], bool] = is_float) -> Any:

@@ -22,31 +22,34 @@ def cast(array: Array, dtype: np.dtype) -> Any:
     return array if jax.typeof(array).dtype == dtype else _jax.convert(array, dtype, False)
 
 
-def pinned(array: Array) -> Any:
-    """Returns an array whose rounding to 16 bits, if it has one, both passes of a gradient see.
-
-    XLA:CPU would drop it in the forward pass alone, so the backward pass could take other branches.
-    """
-    return _pinned(array) if jax.typeof(array).dtype in NARROW else array
-
-
-def rounded(array: Array) -> Any:
+def rounded(array: Array) -> Array:
     """Returns an array that no compiler may hold in more bits than its dtype has."""
     bits = jnp.finfo(array.dtype)
     return lax.reduce_precision(array, bits.nexp, bits.nmant)
 
 
+def pinned(array: Array) -> Array:
+    """Returns an array whose rounding to 16 bits, if it has one, both passes of a gradient see.
+
+    XLA:CPU would drop it in the forward pass alone, so the backward pass could take other branches.
+    """
+    return _pin(array) if jax.typeof(array).dtype in NARROW else array
+
+
+@jax.jit  # For JAX's caches.
+def _pin(array: Array) -> Array:
+    identity = jax.custom_jvp(lambda x: x)
+    identity.defjvp(lambda xs, dots: (rounded(*xs), *dots))
+    return identity(array)
+
+
 @jax.custom_jvp
-def _rounded(array: Array) -> Any:
-    return array
+def standing_in(value: Array, array: Array) -> Array:
+    """Returns `value` with the derivative of `array`, which then need not be computed."""
+    return value
 
 
-@_rounded.defjvp
-def _rounded_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
-    return rounded(primals[0]), tangents[0]
-
-
-_pinned = jax.jit(_rounded)  # For JAX's caches.
+standing_in.defjvp(lambda xs, dots: (xs[0], dots[1]))
 
 
 class Value:

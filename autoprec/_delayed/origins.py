@@ -10,13 +10,10 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
-import jax.numpy as jnp
-from jax.extend.core import JaxprEqn
-
 from autoprec import _jax
 from autoprec._formats.primitive import matmul_p
 from autoprec._formats.scaled_product import ScaledProduct
-from autoprec._jax import AnyJaxpr, Aval
+from autoprec._jax import AnyJaxpr, Aval, Eqn, is_inexact
 from autoprec._policy import safety
 
 
@@ -70,7 +67,7 @@ def find_steps(
     """Returns the steps of `jaxpr` and the origins of its results, inside scans of `lengths`."""
     steps: Steps = []
 
-    def apply(eqn: JaxprEqn, operands: Origins) -> Origins:
+    def apply(eqn: Eqn, operands: Origins) -> Origins:
         inner, results = _follow(eqn, operands, lengths)
         rule = eqn.params.get("rule") if eqn.primitive is matmul_p else None
         if isinstance(rule, ScaledProduct) and rule.is_delayed:
@@ -98,9 +95,7 @@ def _delayed(rule: ScaledProduct, weight: Origin, lengths: tuple[int, ...]) -> D
     return Delayed(weight.name + "".join(f"[{n}]" for n in layers), weight.loops, layers, rule)
 
 
-def _follow(
-    eqn: JaxprEqn, operands: Origins, lengths: tuple[int, ...]
-) -> tuple[list[Steps], Origins]:
+def _follow(eqn: Eqn, operands: Origins, lengths: tuple[int, ...]) -> tuple[list[Steps], Origins]:
     if eqn.primitive.name == "optimization_barrier":
         return [], operands
     if safety.kind_of(eqn) != safety.CALL:
@@ -111,23 +106,17 @@ def _follow(
     return [steps for steps, _ in found], [next(filter(None, each), None) for each in results]
 
 
-def _derived(eqn: JaxprEqn, operands: Origins, aval: Aval) -> Origin | None:
+def _derived(eqn: Eqn, operands: Origins, aval: Aval) -> Origin | None:
     """A result takes after its largest operand, so a masked or normalised weight keeps its name."""
     if eqn.primitive is matmul_p or safety.kind_of(eqn) == safety.MATMUL:
         return _ACTIVATION
-    floats: list[tuple[Origin, Any]] = [
-        (origin, var.aval)
-        for origin, var in zip(operands, eqn.invars, strict=True)
-        if origin and jnp.issubdtype(getattr(var.aval, "dtype", bool), jnp.floating)
-    ]
+    pairs = zip(operands, eqn.invars, strict=True)
+    floats = [(origin, var.aval) for origin, var in pairs if origin and is_inexact(var.aval)]
     if not floats:
         return None
     origin, source = max(floats, key=lambda pair: _size(pair[1]))
-    return (
-        origin
-        if source.shape == getattr(aval, "shape", None)
-        else Origin(origin.name, origin.loops)
-    )
+    same = source.shape == getattr(aval, "shape", None)
+    return origin if same else Origin(origin.name, origin.loops)
 
 
 def _size(aval: Aval) -> float:
@@ -135,7 +124,7 @@ def _size(aval: Aval) -> float:
 
 
 def _enter(
-    eqn: JaxprEqn, body: _jax.Body, operands: Origins, lengths: tuple[int, ...]
+    eqn: Eqn, body: _jax.Body, operands: Origins, lengths: tuple[int, ...]
 ) -> tuple[Steps, Origins]:
     """Follows a body once. A `Walker` would join a carry's origins, and so rename its layer."""
     inputs, depth = [operands[i] for i in body.operands], len(lengths)

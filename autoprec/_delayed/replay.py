@@ -10,12 +10,11 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn
 
 from autoprec import _jax
 from autoprec._delayed.origins import Delayed, Steps
 from autoprec._formats.operands import widen
-from autoprec._jax import AnyJaxpr
+from autoprec._jax import AnyJaxpr, Eqn
 
 # By layer and role: one number, or one for each scanned layer.
 Maxima: TypeAlias = dict[tuple[str, str], jax.Array]
@@ -65,7 +64,7 @@ class Replay:
         remaining = iter(steps)
         inner = dataclasses.replace(self, iteration=(*self.iteration, *index))
 
-        def apply(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+        def apply(eqn: Eqn, operands: Sequence[Any]) -> Sequence[Any]:
             nonlocal seen
             if not (step := next(remaining, None)):
                 return _jax.bind(eqn, operands)
@@ -89,7 +88,7 @@ class Replay:
                 seen[entry] = seen[entry].at[layer].max(maximum)
         return [matmul.rule.with_history(operands, past, self.may_be_empty)], seen
 
-    def _call(self, eqn: JaxprEqn, steps: list[Steps], args: Sequence[Any], seen: Maxima) -> Result:
+    def _call(self, eqn: Eqn, steps: list[Steps], args: Sequence[Any], seen: Maxima) -> Result:
         name, jaxprs = eqn.primitive.name, [body.jaxpr for body in _jax.to_run(eqn)]
         pairs = zip(jaxprs, [*steps, []], strict=False)  # A loop's test is last, and has none.
         runs = [functools.partial(self._jaxpr, *pair) for pair in pairs]

@@ -18,10 +18,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Literal, Var
 
 from autoprec import _jax
 from autoprec._facts import links
@@ -38,9 +35,9 @@ from autoprec._facts.layouts import (
     take,
     unnamed,
 )
-from autoprec._jax import AnyJaxpr, Array, Atom, Aval, Eqn
+from autoprec._jax import AnyJaxpr, Array, Atom, Aval, Eqn, Literal, Var, is_inexact
 
-# `bind(eqn, *arrays, **changed_params)` gives an op's result, or a list of its results.
+# `bind(eqn, *arrays, **changed_params)` gives the list of an op's results.
 Bind: TypeAlias = Callable[..., Any]
 
 # The functions whose derivative rules are being looked into.
@@ -245,7 +242,7 @@ class Plan:
         env = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*self._consts, *arrays), strict=True))
         for eqn in _jax.needed(jaxpr.eqns, wanted):
             operands = (x.val if isinstance(x, Literal) else env[x] for x in eqn.invars)
-            env.update(zip(eqn.outvars, _listed(bind(eqn, *operands)), strict=True))
+            env.update(zip(eqn.outvars, bind(eqn, *operands), strict=True))
         return [env[var] for var in wanted]
 
     def take(self, sources: Sequence[Any], block: Block) -> list[Any]:
@@ -301,21 +298,17 @@ class Plan:
         return _Step(eqn, operands, results)
 
 
-def _listed(results: Any) -> Sequence[Any]:
-    return results if isinstance(results, (list, tuple)) else [results]
-
-
 def _run_step(step: _Step, arrays: Sequence[Array], block: Block, bind: Bind) -> Sequence[Any]:
     eqn, shape = step.eqn, shape_of(step.results[0], block)
     shapes = [shape_of(layout, block) for layout in step.operands]
     before = [atom.aval.shape for atom in (*eqn.invars, eqn.outvars[0])]
     if [*shapes, shape] == before:
-        return _listed(bind(eqn, *arrays))
+        return bind(eqn, *arrays)
     if step.call:
-        return _listed(bind(eqn, *arrays, **step.call.params(block)))
+        return bind(eqn, *arrays, **step.call.params(block))
     changed = links.resized(eqn, shapes[0] if shapes else (), shape)
     if eqn.primitive.name != "iota":
-        return _listed(bind(eqn, *arrays, **changed))
+        return bind(eqn, *arrays, **changed)
     dim, dtype = eqn.params["dimension"], eqn.params["dtype"]
     positions = take(lax.iota(dtype, eqn.params["shape"][dim]), (step.results[0][dim],), block)
     return [lax.broadcast_in_dim(positions, shape, (dim,), out_sharding=changed.get("sharding"))]
@@ -344,7 +337,7 @@ class _CustomJvp:
         # JAX's own rules mix no more than their functions do. A rule usually calls its function.
         name = _jax.split_closed(eqn.params["call_jaxpr"])[0].debug_info.func_src_info
         if not _jax.is_library(eqn.params["call_jaxpr"]) and name not in _checking.get():
-            floats = (jnp.issubdtype(x.aval.dtype, jnp.inexact) for x in eqn.invars)
+            floats = (is_inexact(x.aval) for x in eqn.invars)
             token = _checking.set((*_checking.get(), name))
             try:
                 self._rule([i for i, x in enumerate(floats) if x and i >= eqn.params["num_consts"]])
@@ -391,17 +384,14 @@ class _CustomJvp:
         count = len(self._eqn.invars)
 
         def rule(*args: Any) -> list[Any]:
-            def call(*moved: Array) -> list[Any]:
-                swapped = dict(zip(moving, moved, strict=True))
-                return _jax.bind(self._eqn, [swapped.get(i, args[i]) for i in range(count)])
-
-            out, tangents = jax.jvp(call, tuple(args[i] for i in moving), args[count:])
-            return [*out, *(x for x in tangents if x.dtype != jax.dtypes.float0)]
+            dots = dict(zip(moving, args[count:], strict=True))
+            out, tangents = _jax.pushed(lambda *xs: _jax.bind(self._eqn, xs), args[:count], dots)
+            return [*out, *filter(is_inexact, tangents)]
 
         order = [*range(count), *moving]
         closed = _jax.inlined(_jax.trace(rule, [self._eqn.invars[i].aval for i in order]))
         pairs = zip(self._results, self._eqn.outvars, strict=True)
-        inexact = [x for x, var in pairs if jnp.issubdtype(var.aval.dtype, jnp.inexact)]
+        inexact = [x for x, var in pairs if is_inexact(var.aval)]
         known, given = ([layouts[i] for i in order] for layouts in (self._known, self.operands))
         return self._plan(closed, known, [*self._results, *inexact], given)[0]
 
@@ -413,16 +403,11 @@ class _CustomJvp:
             return plan.run(plan.prepare(args), block)
 
         def jvp(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
-            moving = [i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)]
-            results = run(self._rule(moving), [*primals, *(tangents[i] for i in moving)])
+            dots = _jax.nonzero(tangents)
+            results = run(self._rule(list(dots)), [*primals, *dots.values()])
             assert not self.lost
             out, rest = results[: len(self._results)], iter(results[len(self._results) :])
-            return out, [
-                next(rest)
-                if jnp.issubdtype(x.dtype, jnp.inexact)
-                else SymbolicZero(jax.typeof(x).to_tangent_aval())
-                for x in out
-            ]
+            return out, [next(rest) if is_inexact(x) else _jax.no_tangent(x) for x in out]
 
         # The jit keeps any constants of the function from becoming operands.
         call = jax.custom_jvp(jax.jit(lambda *args: run(self._body, args)))

@@ -6,11 +6,10 @@ Its first row and column then say it all, so a long context takes no longer to r
 from typing import Any
 
 import numpy as np
-from jax.extend.core import Literal
 
 from autoprec._facts.axes import Plan
 from autoprec._facts.layouts import Axis, Layout, axes_of
-from autoprec._jax import Atom, Eqn
+from autoprec._jax import Atom, Eqn, Literal
 from autoprec._policy import safety
 
 _EXACT = 2**22  # Positions and offsets below this neither round nor wrap around in 32 bits.

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
 
+from autoprec._jax import Eqn
 from autoprec._policy import safety
 
 _ELEMENTWISE = safety.ELEMENTWISE | safety.LABEL | safety.ACROSS
@@ -26,7 +26,7 @@ class Links(NamedTuple):
     fresh: Sequence[int] = ()
 
 
-def links(eqn: JaxprEqn) -> Links:
+def links(eqn: Eqn) -> Links:
     """Returns an op's links. One that we don't know has none, nor has a reshape or a call."""
     entry = safety.lookup(eqn.primitive.name)
     if eqn.primitive.name in _OWN_RULES:
@@ -47,7 +47,7 @@ def links(eqn: JaxprEqn) -> Links:
     return Links([[None] * len(_shape(x)) for x in eqn.invars])
 
 
-def resized(eqn: JaxprEqn, operand: Sequence[int], result: Sequence[int]) -> dict[str, Any]:
+def resized(eqn: Eqn, operand: Sequence[int], result: Sequence[int]) -> dict[str, Any]:
     """Returns the parameters that change when an op's first operand and result get these shapes."""
     params, changed = eqn.params, dict[str, Any]()
     for name in params.keys() & ("shape", "new_sizes"):
@@ -85,19 +85,19 @@ def _kept(atom: Any, dims: Sequence[int], shape: Sequence[int]) -> list[int | No
     ]
 
 
-def _broadcast(eqn: JaxprEqn) -> Links:
+def _broadcast(eqn: Eqn) -> Links:
     shape = eqn.params["shape"]
     kept = _kept(eqn.invars[0], eqn.params["broadcast_dimensions"], shape)
     return Links([kept], [dim for dim in range(len(shape)) if dim not in kept])
 
 
-def _transpose(eqn: JaxprEqn) -> Links:
+def _transpose(eqn: Eqn) -> Links:
     order = list(eqn.params["permutation"])
     return Links([[order.index(dim) for dim in range(len(order))]])
 
 
 def _removing(dims: Callable[[Any], Sequence[int]], *, reduces: bool) -> Callable[..., Links]:
-    def rule(eqn: JaxprEqn) -> Links:
+    def rule(eqn: Eqn) -> Links:
         rank, gone = len(_shape(eqn.invars[0])), dims(eqn.params)
         left = [dim for dim in range(rank) if dim not in gone]
         return Links(
@@ -107,10 +107,10 @@ def _removing(dims: Callable[[Any], Sequence[int]], *, reduces: bool) -> Callabl
     return rule
 
 
-def _along(touches: Callable[[JaxprEqn, int], Any]) -> Callable[..., Links]:
+def _along(touches: Callable[[Eqn, int], Any]) -> Callable[..., Links]:
     """The rule of an op that works along some dimensions, and leaves the others as they are."""
 
-    def rule(eqn: JaxprEqn) -> Links:
+    def rule(eqn: Eqn) -> Links:
         ranks = [len(_shape(x)) for x in eqn.invars]
         if len(_shape(eqn.outvars[0])) != ranks[0]:
             return Links([[None] * rank for rank in ranks])
@@ -119,11 +119,11 @@ def _along(touches: Callable[[JaxprEqn, int], Any]) -> Callable[..., Links]:
     return rule
 
 
-def _changes_size(eqn: JaxprEqn, dim: int) -> bool:
+def _changes_size(eqn: Eqn, dim: int) -> bool:
     return _shape(eqn.invars[0])[dim] != _shape(eqn.outvars[0])[dim]
 
 
-def _dot(eqn: JaxprEqn) -> Links:
+def _dot(eqn: Eqn) -> Links:
     contracting, batch = eqn.params["dimension_numbers"]
     free = iter(range(len(batch[0]), len(_shape(eqn.outvars[0]))))
     operands: list[list[int | None]] = []
@@ -133,7 +133,7 @@ def _dot(eqn: JaxprEqn) -> Links:
     return Links(operands)
 
 
-def _gather(eqn: JaxprEqn) -> Links:
+def _gather(eqn: Eqn) -> Links:
     numbers, shape = eqn.params["dimension_numbers"], _shape(eqn.invars[0])
     batch = [d for d in range(len(_shape(eqn.outvars[0]))) if d not in numbers.offset_dims]
     paired = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
@@ -145,7 +145,7 @@ def _gather(eqn: JaxprEqn) -> Links:
     return Links([[known.get(dim) for dim in range(len(shape))], [*batch, None]])
 
 
-_OWN_RULES: dict[str, Callable[[JaxprEqn], Links]] = {
+_OWN_RULES: dict[str, Callable[[Eqn], Links]] = {
     "broadcast_in_dim": _broadcast,
     "dot_general": _dot,
     "gather": _gather,

@@ -69,6 +69,11 @@ def after(op: Any, avals: Sequence[Aval], pasts: Sequence[Past], result: Aval) -
     return past._replace(widened_from=widened[0][1].widened_from, reduced=reduced, exact=exact)
 
 
+def of_array(array: _jax.Array) -> Past:
+    """Returns the past of an array from outside the block."""
+    return Past(mapped=_jax.mapped_size(array))
+
+
 def of_product(pasts: Sequence[Past], *, activation: bool = True) -> Past:
     """Returns the past of a matmul's result."""
     return Past(activation, mapped=max(x.mapped for x in pasts))

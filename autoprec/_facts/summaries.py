@@ -1,10 +1,10 @@
 """What an op is, or what the programs inside it hold, at any depth."""
 
 import functools
-import math
 from typing import NamedTuple
 
 from autoprec import _jax
+from autoprec._formats.matmul import Matmul
 from autoprec._jax import AnyJaxpr, Eqn, dtype_of, size_of
 from autoprec._policy import safety
 from autoprec._policy.dtypes import CASTABLE, NARROW
@@ -83,13 +83,8 @@ def is_cheap(eqn: Eqn) -> bool:
 
 def dot_sizes(eqn: Eqn) -> tuple[int, int, int]:
     """Returns (M, K, N) for a `dot_general`, leaving out batch dimensions."""
-    summed, batch = eqn.params["dimension_numbers"]
-    shapes = [list(map(size_of, x.aval.shape)) for x in eqn.invars]
-    m, n = (
-        math.prod(size for axis, size in enumerate(shape) if axis not in (*gone, *shared))
-        for shape, gone, shared in zip(shapes, summed, batch, strict=True)
-    )
-    return m, math.prod(shapes[0][axis] for axis in summed[0]), n
+    m, k, n = map(size_of, Matmul.of(eqn).dot_sizes())
+    return m, k, n
 
 
 def is_product(eqn: Eqn) -> bool:

@@ -12,10 +12,9 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jax.extend.core import Primitive
 
 from autoprec._formats.matmul import Matmul
-from autoprec._jax import Aval, DType, Eqn
+from autoprec._jax import Aval, DType, Primitive, swapped
 
 Axes: TypeAlias = tuple[str, ...]
 
@@ -49,12 +48,6 @@ class Bilinear:
             return cls(written, _convolution_axes(numbers), is_dot=False)
         numbers = matmul.params["ragged_dot_dimension_numbers"]
         return cls(written, _ragged_axes(numbers, ranks), is_dot=False)
-
-    @classmethod
-    def of_eqn(cls, eqn: Eqn) -> Bilinear:
-        """Returns the function that one of JAX's matmuls computes, to read its axes."""
-        lhs, rhs = (var.aval.shape for var in eqn.invars[:2])
-        return cls.of(Matmul(eqn.primitive, eqn.params, (lhs, rhs)))
 
     def summed(self, side: int) -> tuple[int, ...]:
         """Returns the positions of the axes of one operand that are summed over.
@@ -114,14 +107,10 @@ class _Transposed:
     aval: Aval
 
     def __call__(self, operands: Sequence[jax.Array], dtype: DType, precision: Any) -> jax.Array:
-        before, cotangent, after = (
-            operands[: self.side],
-            operands[self.side],
-            operands[self.side + 1 :],
-        )
+        cotangent = operands[self.side]
 
         def linear(x: jax.Array) -> jax.Array:
-            return self.apply((*before, x, *after), cotangent.dtype, precision)
+            return self.apply(swapped(operands, {self.side: x}), cotangent.dtype, precision)
 
         return jax.linear_transpose(linear, self.aval)(cotangent)[0].astype(dtype)
 

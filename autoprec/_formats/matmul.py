@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 import jax
 import numpy as np
-from jax.extend.core import Primitive
 
-from autoprec._policy.dtypes import F32
+from autoprec._jax import Eqn, Primitive
+from autoprec._policy.dtypes import F32, NAMES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +48,11 @@ class Matmul:
     takes_custom_rules: bool = True
     reported: bool = False
 
+    @classmethod
+    def of(cls, eqn: Eqn) -> "Matmul":
+        """Returns what an equation says by itself: its op and its shapes."""
+        return cls(eqn.primitive, eqn.params, (eqn.invars[0].aval.shape, eqn.invars[1].aval.shape))
+
     def bind(self, lhs: jax.Array, rhs: jax.Array, dtype: Any, precision: Any = None) -> jax.Array:
         """Runs the op on these operands, with a result in `dtype`."""
         params = {**self.params, "preferred_element_type": np.dtype(dtype), "precision": precision}
@@ -56,13 +61,8 @@ class Matmul:
     @property
     def key(self) -> Hashable:
         """What is equal for matmuls that one pass runs alike."""
-        return (
-            self.primitive,
-            *self.params.items(),
-            self.wide_result,
-            self.weights,
-            self.reduce_dtype,
-        )
+        how = self.wide_result, self.weights, self.reduce_dtype
+        return self.primitive, *self.params.items(), *how
 
     @property
     def is_dot(self) -> bool:
@@ -105,3 +105,8 @@ class Format(Protocol):
 
     def run(self, matmul: Matmul, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         """Returns the product in float32 or 16 bits. The engine restores the declared type."""
+
+
+def is_plain(format: Format) -> bool:
+    """Returns whether a format is one pass on its operands as they are."""
+    return format.name == NAMES[format.operand_dtype]

@@ -33,14 +33,8 @@ class MultiPass:
     """Float32 operands, each split into bf16 parts, and a float32 result."""
 
     passes: int
-
-    @property
-    def name(self) -> str:
-        return f"bf16x{self.passes}"
-
-    @property
-    def operand_dtype(self) -> np.dtype:
-        return F32
+    name: str
+    operand_dtype: np.dtype = F32
 
     def choose(self, matmul: Matmul) -> tuple[Format, str]:
         return self, ""
@@ -50,7 +44,7 @@ class MultiPass:
 
 
 for _passes in _PASSES:
-    register(MultiPass(_passes))
+    register(MultiPass(_passes, f"bf16x{_passes}"))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -10,13 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import JaxprEqn
 
 from autoprec import _jax
 from autoprec._formats.bilinear import Bilinear
 from autoprec._formats.matmul import Format, Matmul
 from autoprec._formats.primitive import Rule, product
-from autoprec._jax import Array, Aval
+from autoprec._jax import Array, Aval, Eqn
 from autoprec._policy import safety
 from autoprec._policy.dtypes import F32, FP16, NAMES
 from autoprec._policy.formats import register
@@ -81,7 +80,7 @@ class _OnePass(Rule):
         if not self.is_sum or hardware is None or hardware.devices == 1:
             return self.op.apply(operands, self.dtype, None)
 
-        def apply(eqn: JaxprEqn, arrays: list[Array]) -> list[Any]:
+        def apply(eqn: Eqn, arrays: list[Array]) -> list[Any]:
             if safety.kind_of(eqn) != safety.MATMUL:
                 return _jax.bind(eqn, arrays)
             [total] = _jax.bind(eqn, arrays, preferred_element_type=self.reduce_dtype)

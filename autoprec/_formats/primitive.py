@@ -13,12 +13,11 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from jax import ad_checkpoint
-from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from autoprec import _jax
 from autoprec._formats.bilinear import Bilinear
-from autoprec._jax import AnyJaxpr, Array, Aval
+from autoprec._jax import AnyJaxpr, Array, Aval, Eqn, Primitive, Var
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -52,20 +51,9 @@ def product(rule: Rule, *operands: jax.Array) -> jax.Array:
     return matmul_p.bind(*operands, rule=rule, jaxpr=_shown.trace(rule, *operands).jaxpr)
 
 
-# These two are jitted for the caches: a model has many matmuls of few shapes.
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)  # A model has many matmuls of few shapes.
 def _shown(rule: Rule, *operands: jax.Array) -> jax.Array:
     return rule.evaluate(operands, None)
-
-
-@functools.partial(jax.jit, static_argnames="rule")
-def _compiled(*operands: jax.Array, rule: Rule) -> jax.Array:
-    return product(rule, *operands)
-
-
-def _run(*operands: jax.Array, rule: Rule, jaxpr: AnyJaxpr) -> jax.Array:
-    with jax.disable_jit(False):
-        return _compiled(*operands, rule=rule)
 
 
 def _lower(platform: str, ctx: Any, *operands: Any, rule: Rule, jaxpr: AnyJaxpr) -> Any:
@@ -113,7 +101,7 @@ def _batch(operands: Any, dims: Any, *, rule: Rule, jaxpr: AnyJaxpr) -> tuple[ja
 
 
 def _save_or_recompute(
-    policy: Callable[..., Any], unknown: Sequence[bool], present: Sequence[bool], eqn: JaxprEqn
+    policy: Callable[..., Any], unknown: Sequence[bool], present: Sequence[bool], eqn: Eqn
 ) -> tuple[Any, ...]:
     """Lets `jax.checkpoint` policies such as `dots_saveable` judge us as the dot that we hold."""
     needed = [x for x, p in zip(eqn.invars, present, strict=True) if isinstance(x, Var) and not p]
@@ -127,7 +115,7 @@ def _save_or_recompute(
 
 
 matmul_p.to_lojax = _expand  # type: ignore[method-assign,assignment,unused-ignore]
-matmul_p.def_impl(_run)
+_jax.compile_when_eager(matmul_p)
 matmul_p.def_abstract_eval(lambda *avals, rule, jaxpr: jaxpr.out_avals[0])
 ad.primitive_jvps[matmul_p] = _jvp
 ad.primitive_transposes[matmul_p] = _transpose

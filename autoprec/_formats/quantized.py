@@ -23,10 +23,7 @@ class Quantized:
 
     recipe: FP8 | Recipe
     name: str
-
-    @property
-    def operand_dtype(self) -> np.dtype:
-        return BF16
+    operand_dtype: np.dtype = BF16
 
     def choose(self, matmul: Matmul) -> tuple[Format, str]:
         if matmul.differentiated and not matmul.custom_rule:
@@ -53,11 +50,8 @@ class Quantized:
         # A symbolic size counts as large.
         if any(isinstance(size, (int, np.integer)) and size < recipe.min_size for size in sizes):
             shape = " x ".join(map(str, sizes))
-            return f"{shape} is too small to gain from {family}" + (
-                f"(min_size={recipe.min_size})"
-                if is_fp8
-                else f", which starts at {recipe.min_size}"
-            )
+            least = "(min_size={})" if is_fp8 else ", which starts at {}"
+            return f"{shape} is too small to gain from {family}{least.format(recipe.min_size)}"
         return ""
 
     def run(self, matmul: Matmul, lhs: jax.Array, rhs: jax.Array) -> jax.Array:

@@ -21,7 +21,7 @@ def clear_unused(matmul: Matmul, x: jax.Array, position: int) -> jax.Array:
     if ragged not in names or ragged.startswith("b"):  # A ragged batch ignores the sizes.
         return x
     (group_sizes,) = matmul.extra
-    total = group_sizes.sum(-1)
+    total = jnp.sum(group_sizes, -1)
     if total.ndim:
         # There is a list of sizes for each batch, and each axis of its kind before the ragged one.
         outer = _named(axes[0], "b") + _named(axes[0], ragged[0])[: total.ndim]

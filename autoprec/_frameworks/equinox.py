@@ -9,4 +9,4 @@ def _is_layer(cls: type) -> bool:
     return package[0] != "equinox" or package[1:2] == ["nn"]
 
 
-register(Framework("equinox", {"equinox.nn": "eqx.nn"}, is_layer=_is_layer))
+register(Framework("equinox", is_layer=_is_layer))

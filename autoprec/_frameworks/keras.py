@@ -2,4 +2,4 @@
 
 from autoprec._frameworks.registry import Framework, register
 
-register(Framework("keras", {}))
+register(Framework("keras"))

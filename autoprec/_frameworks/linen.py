@@ -56,4 +56,4 @@ def _called_by_jit() -> bool:
     )
 
 
-register(Framework("flax.linen", {"flax.linen": "nn"}, intercept=_intercept))
+register(Framework("flax.linen", intercept=_intercept))

@@ -2,4 +2,4 @@
 
 from autoprec._frameworks.registry import Framework, register
 
-register(Framework("flax.nnx", {"flax.nnx": "nnx"}, is_layer=lambda cls: True))
+register(Framework("flax.nnx", is_layer=lambda cls: True))

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 Intercept = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -17,14 +17,12 @@ class Framework:
     Attributes:
         name: The Python module that holds its `Module` class. Reports skip source lines in the
             same top-level package, for the user's line that called them.
-        aliases: The usual import alias of each Python module that holds its layers.
         intercept: Opens inside every block, and sends each module's calls to `calls.run`.
         is_layer: For a library without interceptors: which subclasses of its `Module` get their
             methods wrapped instead. Their paths are the attributes that lead to them.
     """
 
     name: str
-    aliases: Mapping[str, str]
     intercept: Intercept | None = None
     is_layer: Callable[[type], bool] | None = None
 

@@ -1,114 +1,178 @@
-"""A call that is traced only if it is compiled.
+"""A call that is traced when it is lowered, and so knows the hardware and which results are read.
 
-A block cannot know which of its results will be read, or differentiated, and each of a head's takes
-a loop to trace. This call, and each derivative of it, takes one equation until it is lowered. Like
-`jax.checkpoint`, it saves only its operands for the backward pass.
+The call, and each derivative of it, takes one equation until then. `jax.custom_vjp` could do
+neither, and would give up forward mode.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import ad_util, core
+import jax.numpy as jnp
+from jax._src import config, core, dispatch
 from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
-from jax.extend.core import JaxprEqn, Primitive
 
-from autoprec._jax.jaxprs import evaluate, pushed, trace, without_dead_code
-from autoprec._jax.types import Array, Aval
-
-Function = Callable[..., Sequence[Any]]
+import autoprec._jax.jaxprs as jaxprs
+from autoprec._jax.hardware import lowering_hardware
+from autoprec._jax.jaxprs import evaluate, nonzero, trace, without_dead_code
+from autoprec._jax.ops import compile_when_eager
+from autoprec._jax.types import Array, Aval, Eqn, Jaxpr, Primitive, Some, is_inexact
 
 _deferred_p = Primitive("autoprec_deferred")
-_deferred_p.multiple_results = True
 
 
-def deferred(
-    fn: Function, avals: Sequence[Aval], args: Sequence[Any], jvp: Any = None
-) -> list[Any]:
-    """Returns `fn(*args)`, whose types are `avals`. `fn` must be pure, and hold no tracer.
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Deferred:
+    """A function of arrays. Without rules, its backward pass saves only its operands.
 
-    `jvp` is an optional shortcut with the signature of `pushed`, less the function. It is dropped
-    under `vmap`, where what it saves for an operand that is not mapped would be.
+    Attributes:
+        name: What a jaxpr calls it.
+        plain: The function, in ops that any transformation can go through. It holds no tracer.
+        avals: The types of its results.
+        lowered: `lowered(hardware, *args)` is a faster way to the same results.
+        jvp: `jvp(args, dots)` gives its results and those of their tangents that are not zero.
+        transposed: `transposed(args, cotangents)` gives the cotangents of its linear operands.
+        maps_rules: Whether to keep the rules under `vmap`, which maps all that they save.
+        effects: Those of `plain`.
     """
-    return _deferred_p.bind(*args, fn=fn, avals=tuple(avals), jvp=jvp)
+
+    name: str
+    plain: Callable[..., Sequence[Array]]
+    avals: Sequence[Aval]
+    lowered: Callable[..., Sequence[Array]] | None = None
+    jvp: Callable[[list[Array], Some], tuple[list[Array], Some]] | None = None
+    transposed: Callable[[list[Array], list[Array]], Some] | None = None
+    maps_rules: bool = True
+    effects: Any = core.no_effects
+
+    def __call__(self, *args: Array) -> list[Array]:
+        return _deferred_p.bind(*args, call=self)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def tangents(self, args: Sequence[Array], dots: Some) -> Some:
+        """Returns the tangents of `plain`, from one call."""
+        count, moving = len(args), list(dots)
+        types = {i: x.to_tangent_aval() for i, x in enumerate(self.avals) if is_inexact(x)}
+
+        def plain(*xs: Array) -> list[Array]:
+            given = dict(zip(moving, xs[count:], strict=True))
+            found = jaxprs.pushed(self.plain, xs[:count], given)[1]
+            return [found[i] for i in types]
+
+        call = Deferred(self.name, plain, list(types.values()))
+        return dict(zip(types, call(*args, *dots.values()), strict=True))
 
 
-def deferred_tangents(
-    fn: Function, avals: Sequence[Aval], args: Sequence[Any], dots: dict[int, Any]
-) -> list[Any]:
-    """Returns the tangents that `pushed` would, from one deferred call."""
-    count, moving, types = len(args), list(dots), [aval.to_tangent_aval() for aval in avals]
-    floats = [i for i, aval in enumerate(types) if aval.dtype != jax.dtypes.float0]
-
-    def tangents(*xs: Array) -> list[Any]:
-        found = pushed(fn, xs[:count], dict(zip(moving, xs[count:], strict=True)))[1]
-        return [found[i] for i in floats]
-
-    found = iter(deferred(tangents, [types[i] for i in floats], [*args, *dots.values()]))
-    return [next(found) if i in floats else ad.Zero(aval) for i, aval in enumerate(types)]
+def shown(eqn: Eqn) -> list[Jaxpr]:
+    """Returns the plain program of a deferred call, and none for any other op."""
+    if eqn.primitive is not _deferred_p:
+        return []
+    with eqn.ctx.manager:
+        return [_shown(eqn.params["call"], tuple(var.aval for var in eqn.invars))]
 
 
-def _jvp(args: Any, tangents: Any, *, fn: Function, avals: Any, jvp: Any) -> Any:
-    dots = {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
-    if jvp:
-        out, tangents = jvp(args, dots)
-        return out, list(map(ad_util.replace_rule_output_symbolic_zeros, tangents))
-    return deferred(fn, avals, args), deferred_tangents(fn, avals, args, dots)
+@functools.lru_cache(maxsize=256)
+def _shown(call: Deferred, avals: tuple[Aval, ...]) -> Jaxpr:
+    mesh = jax.sharding.get_abstract_mesh()
+    axes = [(name, mesh.shape[name]) for name in mesh.manual_axes]  # Of a shard_map around it.
+    with core.extend_axis_env_nd(axes), config._check_vma(any(x.mat.varying for x in avals)):
+        return jaxprs.split_closed(without_dead_code(trace(call.plain, avals)))[0]
 
 
-def _transpose(cotangents: Any, *args: Any, fn: Function, avals: Any, jvp: Any) -> list[Any]:
+def _jvp(args: Any, tangents: Any, *, call: Deferred) -> tuple[list[Array], list[Array]]:
+    rule = call.jvp or (lambda args, dots: (call(*args), call.tangents(args, dots)))
+    out, moved = rule(list(args), nonzero(tangents))
+    return out, [moved.get(i, ad.Zero(x.to_tangent_aval())) for i, x in enumerate(call.avals)]
+
+
+def _transpose(cotangents: Any, *args: Any, call: Deferred) -> list[Array]:
     linear = {i: x.aval for i, x in enumerate(args) if ad.is_undefined_primal(x)}
-    known = [i for i in range(len(args)) if i not in linear]
-    live = [i for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero)]
-    if not live:
-        return [None] * len(args)
+    known = {i: x for i, x in enumerate(args) if i not in linear}
+    live = nonzero(cotangents)
+    places, seeded, count = list(known), list(live), len(args)
 
-    def transposed(*xs: Array) -> list[Any]:
-        given = dict(zip(known, xs, strict=False))
+    def filled(given: Sequence[Array]) -> list[Array]:
+        arrays = dict(zip(places, given, strict=False))
+        return [ad.zeros_like_aval(linear[i]) if i in linear else arrays[i] for i in range(count)]
 
-        def results(moved: dict[int, Any]) -> list[Any]:
-            out = fn(*(x for _, x in sorted((given | moved).items())))
-            return [out[i] for i in live]
+    def plain(*xs: Array) -> list[Array]:
+        def results(*args: Array) -> list[Array]:
+            return [x for i, x in enumerate(call.plain(*args)) if i in seeded]
 
-        zeros = {i: ad.zeros_like_aval(aval) for i, aval in linear.items()}
-        return list(jax.vjp(results, zeros)[1](list(xs[len(known) :]))[0].values())
+        return [*jaxprs.pulled(results, filled(xs), linear)[1]([*xs[len(places) :]])[0].values()]
 
-    operands = [*(args[i] for i in known), *(cotangents[i] for i in live)]
-    found = iter(deferred(transposed, [aval.to_ct_aval() for aval in linear.values()], operands))
-    return [next(found) if i in linear else None for i in range(len(args))]
+    grads: Some = {}
+    if live and call.transposed:
+        grads = call.transposed(filled([*known.values()]), [*map(ad.instantiate_zeros, cotangents)])
+    elif live:
+        backward = Deferred(call.name, plain, [aval.to_ct_aval() for aval in linear.values()])
+        grads = dict(zip(linear, backward(*known.values(), *live.values()), strict=True))
+    return [grads.get(i) if i in linear else None for i in range(count)]
 
 
-def _batch(axis: Any, args: Any, dims: Any, *, fn: Function, avals: Any, jvp: Any) -> Any:
+def _batch(axis: Any, args: Any, dims: Any, *, call: Deferred) -> tuple[list[Array], list[Any]]:
     if all(dim is None for dim in dims):
-        return deferred(fn, avals, args, jvp), [None] * len(avals)
-    mapped = jax.vmap(fn, tuple(dims), spmd_axis_name=axis.spmd_name)
-    avals = [core.unmapped_aval(axis.size, 0, x, axis.explicit_mesh_axis) for x in avals]
-    return deferred(mapped, avals, args), [0] * len(avals)
+        return call(*args), [None] * len(call.avals)
+    faster: Any = call.lowered
+    vmap: Any = functools.partial(jax.vmap, spmd_axis_name=axis.spmd_name)
+
+    def lowered(hardware: Any, *args: Array) -> Sequence[Array]:
+        return vmap(functools.partial(faster, hardware), tuple(dims))(*args)
+
+    def jvp(args: list[Array], dots: Some) -> tuple[list[Array], Some]:
+        return vmap(call.jvp, ([*dims], {i: dims[i] for i in dots}))(args, dots)
+
+    def transposed(args: list[Array], cotangents: list[Array]) -> Some:
+        grads = vmap(call.transposed, ([*dims], 0))(args, cotangents).items()
+        return {i: x.sum(0) if dims[i] is None else jnp.moveaxis(x, 0, dims[i]) for i, x in grads}
+
+    avals = [core.unmapped_aval(axis.size, 0, x, axis.explicit_mesh_axis) for x in call.avals]
+    rules: Any = [call.lowered and lowered, call.jvp and jvp, call.transposed and transposed]
+    mapped = Deferred(call.name, vmap(call.plain, tuple(dims)), avals, *rules * call.maps_rules)
+    return dataclasses.replace(mapped, effects=call.effects)(*args), [0] * len(avals)
 
 
-def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Eqn | None]:
     eqn = rest[-1]  # JAX 0.12 passes an argument before it.
-    if all(used) or not any(used):
-        return [any(used)] * len(eqn.invars), eqn if any(used) else None
+    call, kept = eqn.params["call"], [i for i, wanted in enumerate(used) if wanted]
+    if all(used) or not kept or call.lowered:
+        return [bool(kept)] * len(eqn.invars), eqn if kept else None
 
-    def kept(items: Sequence[Any]) -> list[Any]:
-        return [x for x, wanted in zip(items, used, strict=True) if wanted]
+    def some(items: Sequence[Any]) -> list[Any]:
+        return [items[i] for i in kept]
 
-    fn, avals, jvp = (eqn.params[name] for name in ("fn", "avals", "jvp"))
-    params = {"fn": lambda *xs: kept(fn(*xs)), "avals": tuple(kept(avals))}
-    params["jvp"] = jvp and (lambda *xs: tuple(map(kept, jvp(*xs))))
-    return [True] * len(eqn.invars), eqn.replace(outvars=kept(eqn.outvars), params=params)
+    def jvp(args: list[Array], dots: Some) -> tuple[list[Array], Some]:
+        out, moved = call.jvp(args, dots)
+        return some(out), {new: moved[old] for new, old in enumerate(kept) if old in moved}
+
+    fewer = dataclasses.replace(
+        call, plain=lambda *xs: some(call.plain(*xs)), avals=some(call.avals), jvp=call.jvp and jvp
+    )
+    return [True] * len(eqn.invars), eqn.replace(outvars=some(eqn.outvars), params={"call": fewer})
 
 
-def _run(*args: Any, fn: Function, avals: Any, jvp: Any) -> list[Any]:
-    return evaluate(without_dead_code(trace(fn, [jax.typeof(x) for x in args])), args)
+def _lower(platform: str | None, ctx: Any, *operands: Any, call: Deferred) -> Any:
+    def run(*args: Array) -> Sequence[Array]:
+        if call.lowered:
+            return call.lowered(lowering_hardware(platform, ctx), *args)
+        return evaluate(without_dead_code(trace(call.plain, [*map(jax.typeof, args)])), args)
+
+    with jax.check_tracer_leaks(False):  # JAX's own lowering of cuDNN fails this check.
+        return mlir.lower_fun(run)(ctx, *operands)
 
 
-_deferred_p.def_impl(_run)
-_deferred_p.def_abstract_eval(lambda *_, fn, avals, jvp: avals)
+_deferred_p.multiple_results = True
+compile_when_eager(_deferred_p)
+_deferred_p.def_effectful_abstract_eval(lambda *_, call: (call.avals, call.effects))
 ad.primitive_jvps[_deferred_p] = _jvp
 ad.primitive_transposes[_deferred_p] = _transpose
 batching.fancy_primitive_batchers[_deferred_p] = _batch
 pe.dce_rules[_deferred_p] = _prune
-mlir.register_lowering(_deferred_p, mlir.lower_fun(_run))
+dispatch.prim_requires_devices_during_lowering.add(_deferred_p)
+for _platform in (None, "cuda"):
+    mlir.register_lowering(_deferred_p, functools.partial(_lower, _platform), platform=_platform)

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax._src import core
 from jax._src import linear_util as lu
 from jax._src.interpreters import ad
@@ -18,7 +17,7 @@ from jax._src.interpreters import partial_eval as pe
 from autoprec._jax.jaxprs import bodies, cached_on, swapped
 from autoprec._jax.rules import decorate, forget_results
 from autoprec._jax.traces import stack
-from autoprec._jax.types import AnyJaxpr, Array, Eqn
+from autoprec._jax.types import AnyJaxpr, Array, Eqn, is_inexact
 
 _JVP, _FWD = "jvp_jaxpr_fun", "fwd_jaxpr_thunk"
 
@@ -87,7 +86,7 @@ def _trace_inside(jaxpr: AnyJaxpr, order: int) -> None:
                 continue
             thunk, operands = eqn.params[name], eqn.invars[eqn.params["num_consts"] :]
             zeros = eqn.params["symbolic_zeros"]
-            moving = [isinstance(x, core.Var) and _is_inexact(x.aval) for x in operands]
+            moving = [isinstance(x, core.Var) and is_inexact(x.aval) for x in operands]
             flags = moving if name == _FWD else [zeros and not x for x in moving]
             with contextlib.suppress(Exception):
                 _trace_inside(thunk.call_wrapped(*flags)[0], order - 1)
@@ -106,11 +105,7 @@ def _trying(rule: Any) -> Iterator[None]:
     forget_results({"subfuns": [rule]})  # The caller expects only the function to have run.
 
 
-def _is_inexact(aval: Any) -> bool:
-    return jnp.issubdtype(getattr(aval, "dtype", bool), jnp.inexact)
-
-
 def _may_move(array: Array) -> bool:
     while isinstance(array, pe.DynamicJaxprTracer) and array.get_const() is not None:
         array = array.get_const()
-    return isinstance(array, core.Tracer) and _is_inexact(array.aval)
+    return isinstance(array, core.Tracer) and is_inexact(array.aval)

@@ -26,8 +26,9 @@ class Hardware(NamedTuple):
     takes_kernels: bool = False
 
 
-def lowering_hardware(platform: str, ctx: Any) -> Hardware:
+def lowering_hardware(platform: str | None, ctx: Any) -> Hardware:
     """Returns the hardware for which a lowering rule of `platform` is being called."""
+    platform = platform or (ctx.platforms or ctx.module_context.platforms)[0]
     module, axes = ctx.module_context, ctx.module_context.axis_context
     if isinstance(axes, sharding_impls.SPMDAxisContext):
         sizes = (n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)

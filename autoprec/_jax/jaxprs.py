@@ -6,30 +6,35 @@ Until JAX 0.10 is dropped, a jaxpr may be closed or not. Every function here tak
 import collections
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax._src import core, sharding_impls, util
 from jax._src import linear_util as lu
+from jax._src.ad_util import SymbolicZero, Zero
 from jax._src.interpreters import partial_eval as pe
-from jax.extend.core import (
-    ClosedJaxpr,
-    Jaxpr,
-    JaxprEqn,
-    Literal,
-    Primitive,
-    Var,
-    jaxprs_in_params,
-    primitives,
-)
+from jax.extend.core import jaxprs_in_params
+from jax.extend.core.primitives import jit_p, remat_p
 
 from autoprec._jax import source
 from autoprec._jax.ops import CUSTOM_JVP, JIT
-from autoprec._jax.types import AnyJaxpr, Atom, Aval, Eqn, Params
+from autoprec._jax.types import (
+    AnyJaxpr,
+    Atom,
+    Aval,
+    ClosedJaxpr,
+    Eqn,
+    Jaxpr,
+    Literal,
+    Params,
+    Primitive,
+    Some,
+    Var,
+)
 
-Apply = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
+Apply = Callable[[Eqn, list[Any]], Sequence[Any]]
 
 _UNNAMED = core.DebugInfo("autocast", "autoprec", None, None)
 
@@ -103,7 +108,7 @@ def dependent_outputs(closed: ClosedJaxpr, inputs: Sequence[bool]) -> list[bool]
     return list(pe.partial_eval_jaxpr_nounits(closed, tuple(inputs), False)[2])
 
 
-def bind(eqn: JaxprEqn, args: Sequence[Any], **changed: Any) -> list[Any]:
+def bind(eqn: Eqn, args: Sequence[Any], **changed: Any) -> list[Any]:
     """Returns the results of `eqn`'s op on `args`, with any `changed` parameters, as a list."""
     params = eqn.primitive.get_bind_params({**eqn.params, **changed} if changed else eqn.params)
     results = eqn.primitive.bind(*args, **params)
@@ -111,7 +116,7 @@ def bind(eqn: JaxprEqn, args: Sequence[Any], **changed: Any) -> list[Any]:
 
 
 def jit_with_sources(
-    args: Sequence[Any], params: Params, wanted: Callable[[JaxprEqn], bool]
+    args: Sequence[Any], params: Params, wanted: Callable[[Eqn], bool]
 ) -> tuple[list[Any], dict[int, Any]]:
     """Binds a jit. Also returns, by position, the operand of each result of a `wanted` op."""
     positions, longer = _with_sources(params["jaxpr"], wanted)
@@ -122,13 +127,13 @@ def jit_with_sources(
             + (sharding_impls.UNSPECIFIED,) * len(positions),
             "out_layouts": params["out_layouts"] + (None,) * len(positions),
         }
-    results = list(primitives.jit_p.bind(*args, **params))
+    results = list(jit_p.bind(*args, **params))
     count = len(results) - len(positions)
     return results[:count], dict(zip(positions, results[count:], strict=True))
 
 
 @util.weakref_lru_cache
-def _with_sources(closed: AnyJaxpr, wanted: Callable[[JaxprEqn], bool]) -> tuple[list[int], Any]:
+def _with_sources(closed: AnyJaxpr, wanted: Callable[[Eqn], bool]) -> tuple[list[int], Any]:
     jaxpr, consts = split_closed(closed)
     made = {eqn.outvars[0]: eqn.invars[0] for eqn in jaxpr.eqns if wanted(eqn)}
     found = {i: made[v] for i, v in enumerate(jaxpr.outvars) if isinstance(v, Var) and v in made}
@@ -183,7 +188,7 @@ def bodies(eqn: Eqn) -> list[Jaxpr]:
     return [*jaxprs_in_params(held), *(split_closed(jaxpr)[0] for jaxpr in traced)]
 
 
-def called(eqn: JaxprEqn) -> Any:
+def called(eqn: Eqn) -> Any:
     """Returns the program that a call other than control flow runs on its operands."""
     if "_prim" in eqn.params:  # JAX's newer calls hold functions, and may drop operands.
         expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
@@ -191,9 +196,7 @@ def called(eqn: JaxprEqn) -> Any:
     return next(filter(is_jaxpr, eqn.params.values()))
 
 
-def walk(
-    closed: AnyJaxpr, into: Callable[[JaxprEqn], Sequence[Any]] = bodies
-) -> Iterator[JaxprEqn]:
+def walk(closed: AnyJaxpr, into: Callable[[Eqn], Sequence[Any]] = bodies) -> Iterator[Eqn]:
     """Yields every equation, and after each those of the jaxprs that `into` gives for it."""
     for eqn in split_closed(closed)[0].eqns:
         yield eqn
@@ -217,12 +220,12 @@ def variables(atoms: Sequence[Atom]) -> list[Var]:
     return [atom for atom in atoms if isinstance(atom, Var)]
 
 
-def makers(jaxpr: Jaxpr) -> dict[Var, JaxprEqn]:
+def makers(jaxpr: Jaxpr) -> dict[Var, Eqn]:
     """Returns the equation that makes each variable."""
     return {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
 
 
-def readers(jaxpr: Jaxpr) -> dict[Var, list[JaxprEqn]]:
+def readers(jaxpr: Jaxpr) -> dict[Var, list[Eqn]]:
     """Returns the equations that read each variable, which is an empty list if none does."""
     found = collections.defaultdict(list)
     for eqn in jaxpr.eqns:
@@ -231,29 +234,39 @@ def readers(jaxpr: Jaxpr) -> dict[Var, list[JaxprEqn]]:
     return found
 
 
-def needed(eqns: Sequence[JaxprEqn], wanted: Sequence[Any], given: Any = ()) -> list[JaxprEqn]:
+def origin(makers: Mapping[Var, Eqn], atom: Atom, through: Callable[[Eqn], Any]) -> Atom:
+    """Returns the value behind `atom`, by the first operand of each op that is gone `through`."""
+    while isinstance(atom, Var) and atom in makers and through(makers[atom]):
+        atom = makers[atom].invars[0]
+    return atom
+
+
+def downstream(
+    eqns: Iterable[Eqn], sources: Iterable[Var], takes: Callable[[Aval], Any] = lambda _: True
+) -> set[Var]:
+    """Returns some variables, and all of the types that it `takes` that are computed from them."""
+    found = set(sources)
+    for eqn in eqns:
+        if not found.isdisjoint(variables(eqn.invars)):
+            found.update(var for var in eqn.outvars if takes(var.aval))
+    return found
+
+
+def needed(
+    eqns: Sequence[Eqn], wanted: Sequence[Atom], given: Any = (), *, effects: bool = False
+) -> list[Eqn]:
     """Returns the equations, in order, that compute `wanted` if the variables `given` are known."""
     live, found = set(variables(wanted)).difference(given), []
     for eqn in reversed(eqns):
-        if not live.isdisjoint(eqn.outvars):
+        if (effects and eqn.effects) or not live.isdisjoint(eqn.outvars):
             live.update(var for var in variables(eqn.invars) if var not in given)
             found.append(eqn)
     return found[::-1]
 
 
-def assemble(inputs: Sequence[Var], outputs: Sequence[Any], eqns: Sequence[JaxprEqn]) -> Jaxpr:
+def assemble(inputs: Sequence[Var], outputs: Sequence[Any], eqns: Sequence[Eqn]) -> Jaxpr:
     """Returns the jaxpr of those pure equations that lead from `inputs` to `outputs`."""
     return Jaxpr((), inputs, outputs, needed(eqns, outputs, set(inputs)), debug_info=_UNNAMED)
-
-
-def live(eqns: Sequence[Eqn], wanted: Sequence[Atom]) -> list[Eqn]:
-    """Returns the equations, in order, that have effects, or that those or `wanted` need."""
-    read, found = set(variables(wanted)), []
-    for eqn in reversed(eqns):
-        if eqn.effects or not read.isdisjoint(eqn.outvars):
-            read.update(variables(eqn.invars))
-            found.append(eqn)
-    return found[::-1]
 
 
 def closed_jaxpr(
@@ -263,7 +276,8 @@ def closed_jaxpr(
     eqns: Sequence[Eqn],
 ) -> AnyJaxpr:
     """Returns a jaxpr for `evaluate`, without dead code. It does not list its effects."""
-    jaxpr = Jaxpr(list(constants), inputs, outputs, live(eqns, outputs), debug_info=_UNNAMED)
+    eqns = needed(eqns, outputs, effects=True)
+    jaxpr = Jaxpr(list(constants), inputs, outputs, eqns, debug_info=_UNNAMED)
     return ClosedJaxpr(jaxpr, list(constants.values()))
 
 
@@ -313,6 +327,11 @@ def inlined(
     return closed_jaxpr(constants, inputs, outputs, eqns)
 
 
+def flat(fn: Callable[..., Any], avals: Sequence[Aval]) -> AnyJaxpr:
+    """Returns the equations of a function that holds no constant, with its jits inlined."""
+    return split_closed(inlined(trace(fn, avals)))[0]
+
+
 def structure(jaxpr: AnyJaxpr, what: Callable[[Eqn], Hashable] | None = None) -> Hashable:
     """Returns a key that is equal for jaxprs of the same ops, given a key for each op.
 
@@ -346,12 +365,22 @@ def checkpoint(fn: Callable[..., list[Any]], *trees: Any) -> list[Any]:
     ops, consts = split_closed(closed)
     jaxpr = assemble([*ops.constvars, *ops.invars], ops.outvars, ops.eqns)
     options = {"prevent_cse": False, "differentiated": False, "policy": None}
-    return primitives.remat_p.bind(*consts, *arrays, jaxpr=jaxpr, **options)
+    return remat_p.bind(*consts, *arrays, jaxpr=jaxpr, **options)
 
 
 def swapped(items: Sequence[Any], others: Mapping[int, Any]) -> list[Any]:
     """Returns `items` with `others` at their positions."""
     return [others.get(i, item) for i, item in enumerate(items)]
+
+
+def nonzero(tangents: Sequence[Any]) -> Some:
+    """Returns the tangents that are not symbolic zeros."""
+    return {i: x for i, x in enumerate(tangents) if not isinstance(x, (Zero, SymbolicZero))}
+
+
+def no_tangent(array: Any) -> Any:
+    """Returns what a `custom_jvp` with symbolic zeros gives for a result that does not move."""
+    return SymbolicZero(jax.typeof(array).to_tangent_aval())
 
 
 def of_some(fn: Callable[..., Any], args: Sequence[Any]) -> Callable[[dict[int, Any]], list[Any]]:
@@ -364,6 +393,11 @@ def pushed(fn: Callable[..., Any], args: Sequence[Any], dots: dict[int, Any]) ->
     return jax.jvp(of_some(fn, args), ({i: args[i] for i in dots},), (dots,))
 
 
+def pulled(fn: Callable[..., Any], args: Sequence[Any], moving: Iterable[int]) -> tuple[Any, Any]:
+    """Returns `fn(*args)`, and the function from its cotangent to `Some` of the arguments'."""
+    return jax.vjp(lambda given: fn(*swapped(args, given)), {i: args[i] for i in moving})
+
+
 def linearized(fn: Callable[..., Any], avals: Sequence[Aval], moving: Sequence[int]) -> AnyJaxpr:
     """Returns a flat jaxpr from `fn`'s arguments and some tangents to its results and theirs."""
 
@@ -372,7 +406,7 @@ def linearized(fn: Callable[..., Any], avals: Sequence[Aval], moving: Sequence[i
         results, tangents = pushed(fn, args[: len(avals)], dots)
         return [*results, *tangents]
 
-    return inlined(trace(both, [*avals, *(avals[i].to_tangent_aval() for i in moving)]))
+    return flat(both, [*avals, *(avals[i].to_tangent_aval() for i in moving)])
 
 
 def equation(

@@ -1,5 +1,6 @@
 """Primitives, and the few that we bind ourselves."""
 
+import functools
 import gc
 from collections.abc import Sequence
 from typing import Any
@@ -7,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax._src import literals
-from jax.extend.core import Primitive, primitives
+from jax._src import dispatch, literals
+from jax.extend.core import primitives
 
-from autoprec._jax.traces import current_trace
-from autoprec._jax.types import Array, Aval, Params
+from autoprec._jax.traces import current_trace, is_tracer
+from autoprec._jax.types import Array, Aval, Params, Primitive
 
 JIT = primitives.jit_p.name
 CHECKPOINT = primitives.remat_p.name
@@ -32,6 +33,11 @@ def result_avals(primitive: Primitive, params: Params, avals: Sequence[Aval]) ->
     return list(out) if primitive.multiple_results else [out]
 
 
+def compile_when_eager(primitive: Primitive) -> None:
+    """Makes one of our primitives run by its lowering outside a jit too."""
+    primitive.def_impl(functools.partial(dispatch.apply_primitive, primitive))
+
+
 def convert(array: Array, dtype: np.dtype, weak_type: bool) -> Any:
     return lax.convert_element_type_p.bind(
         array, new_dtype=dtype, weak_type=weak_type, sharding=None
@@ -39,11 +45,7 @@ def convert(array: Array, dtype: np.dtype, weak_type: bool) -> Any:
 
 
 def is_deleted(array: Array) -> bool:
-    return (
-        isinstance(array, jax.Array)
-        and not isinstance(array, jax.core.Tracer)
-        and array.is_deleted()
-    )
+    return isinstance(array, jax.Array) and not is_tracer(array) and array.is_deleted()
 
 
 def overwrite(array: Array, new: Array) -> None:

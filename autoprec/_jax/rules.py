@@ -7,17 +7,10 @@ from typing import Any
 import jax
 from jax._src import ad_util
 from jax._src import linear_util as lu
-from jax.extend.core import ClosedJaxpr, JaxprEqn, primitives
+from jax.extend.core import primitives
 
-from autoprec._jax.jaxprs import (
-    inlined,
-    map_bodies,
-    needed,
-    split_closed,
-    structure,
-    variables,
-)
-from autoprec._jax.types import Params
+from autoprec._jax.jaxprs import inlined, map_bodies, needed, split_closed, structure, variables
+from autoprec._jax.types import ClosedJaxpr, Eqn, Params
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -121,7 +114,7 @@ def forget_results(params: Params) -> None:
             store.reset()
 
 
-def rule_key(eqn: JaxprEqn) -> Hashable:
+def rule_key(eqn: Eqn) -> Hashable:
     """Returns a key that is equal for `custom_jvp` calls with the same function and rule.
 
     The rule must be the same Python function, and must trace to the same ops now, since it may

@@ -7,9 +7,9 @@ import numpy as np
 from jax._src import core
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
-from jax.extend.core import Primitive, set_current_trace
+from jax.extend.core import set_current_trace
 
-from autoprec._jax.types import Array, Params
+from autoprec._jax.types import Array, Params, Primitive
 
 LOWERING_EVENT = "/jax/core/compile/jaxpr_to_mlir_module_duration"
 _ENTERED = (
@@ -95,24 +95,19 @@ def reached_unchanged(kind: type) -> Any:
 
 def takes_custom_rules(trace: Any) -> bool:
     """Returns whether a `custom_jvp` can be bound here. `jet` and `sparsify` fail on most."""
-
-    def fails(trace: Any) -> bool:
-        if isinstance(trace, pe.DynamicJaxprTrace):
-            return _purpose(trace) == "sparsify"
-        return type(trace).__name__ in ("JetTrace", "SparseTrace")
-
-    return not any(map(fails, stack(trace)))
+    return {"sparsify", "JetTrace", "SparseTrace"}.isdisjoint(map(_purpose, stack(trace)))
 
 
 def is_being_checked() -> bool:
     """Returns whether `checkify` is tracing. What it makes of symbolic zeros has no derivative."""
-    return (
-        isinstance(trace := current_trace(), pe.DynamicJaxprTrace) and _purpose(trace) == "checkify"
-    )
+    return _purpose(current_trace()) == "checkify"
 
 
 def _purpose(trace: Any) -> str:
-    return getattr(trace.frame.debug_info, "traced_for", "")
+    """Returns what a trace stages a jaxpr for, or else the name of its class."""
+    if isinstance(trace, pe.DynamicJaxprTrace):
+        return getattr(trace.frame.debug_info, "traced_for", "")
+    return type(trace).__name__
 
 
 def is_tracer(array: Array) -> bool:
@@ -123,14 +118,10 @@ def mapped_size(array: Array) -> int:
     """Returns how many arrays this one stands for, under the `vmap`s that can be seen from it."""
     size = 1
     while isinstance(array, (batching.BatchTracer, ad.JVPTracer, ad.LinearizeTracer)):
-        if not isinstance(array, batching.BatchTracer):
-            array = array.primal
-            continue
-        if isinstance(array.batch_dim, int) and isinstance(
-            n := array.val.shape[array.batch_dim], int
-        ):
-            size *= n
-        array = array.val
+        mapped = isinstance(array, batching.BatchTracer)
+        if mapped and isinstance(array.batch_dim, int):
+            size *= n if isinstance(n := array.val.shape[array.batch_dim], int) else 1
+        array = array.val if mapped else array.primal
     return size
 
 

@@ -4,10 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
-from jax.extend.core import Literal
-
 from autoprec._jax.jaxprs import bodies, split_closed
-from autoprec._jax.types import AnyJaxpr, Atom, Eqn, Params
+from autoprec._jax.types import AnyJaxpr, Atom, Eqn, Literal, Params
 
 Fact = TypeVar("Fact")
 Path: TypeAlias = tuple[Eqn, ...]  # The calls around an op, outermost first.

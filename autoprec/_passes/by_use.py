@@ -28,10 +28,9 @@ def widen(program: Program) -> Program:
     site = program.site._replace(surveyed=True, feeds=None)
     if program.site.surveyed or not summaries.summarise(program.jaxpr).traits & safety.MULTIPLIES:
         return dataclasses.replace(program, site=site)
-    sizes = map(_jax.mapped_size, program.constants.values())
-    mapped = max(*sizes, *(past.mapped for past in program.pasts.values()), 1, 1)
+    mapped = max((past.mapped for past in program.pasts.values()), default=1)
     walker = roundings.Roundings(mapped)
-    results = walker.results(program.jaxpr, list(map(roundings.new, program.pasts)))
+    results = walker.results(program.jaxpr, list(map(roundings.new, program.inputs)))
     unsafe = dict(walker.unsafe)
     if use := program.site.feeds:
         for shown, atom in zip(results, program.outputs, strict=True):
@@ -101,7 +100,6 @@ def _site_at(top: Site, path: Path) -> Site:
 
 def is_last(path: Path, top: Site, mapped: int, alone: bool) -> bool:
     """Returns whether a matmul that feeds no other is neither a gradient's nor a first trial."""
-    site, eqn = _site_at(top, path), path[-1]
-    matmul = Matmul(eqn.primitive, eqn.params, (eqn.invars[0].aval.shape, eqn.invars[1].aval.shape))
+    site, matmul = _site_at(top, path), Matmul.of(path[-1])
     derived = site.differentiated or site.custom_rule
     return not derived and not by_use.is_trial(matmul, mapped, alone=alone)

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal, Var
 
 from autoprec import _jax
 from autoprec._cast import decisions, marks
@@ -19,9 +18,9 @@ from autoprec._cast.caster import Caster
 from autoprec._cast.op import Op
 from autoprec._cast.values import Value
 from autoprec._facts import links, summaries
-from autoprec._facts.pasts import Past, Pasts
+from autoprec._facts.pasts import UNKNOWN, Past, Pasts
 from autoprec._formats.matmul import Format, Matmul
-from autoprec._jax import AnyJaxpr, Array, Atom, Eqn, dtype_of
+from autoprec._jax import AnyJaxpr, Array, Atom, Eqn, Literal, Var, dtype_of
 from autoprec._passes.program import (
     Program,
     Replacement,
@@ -91,18 +90,19 @@ class Fragment:
         if "subfuns" not in op.params:
             op = op._replace(eqn=None)
         with jax.named_scope(eqn.source_info.name_stack.stack[0].name):
-            if safety.kind_of(eqn) == safety.MATMUL and (decided := self.matmul(eqn))[1]:
-                # A block runs in the format that the whole would.
-                shapes = tuple(value.aval.shape for value in op.operands[:2])
-                matmul = dataclasses.replace(decided[0], params=op.params, shapes=shapes)  # type: ignore[arg-type]
-                matmul = dataclasses.replace(matmul, wide_result=wide or matmul.wide_result)
-                return [self.caster.multiply(op, matmul, *decided[1:]).data]
+            if safety.kind_of(eqn) == safety.MATMUL:
+                whole, format, mark = self.matmul(eqn)  # A block runs in the format of the whole.
+                shapes = op.operands[0].aval.shape, op.operands[1].aval.shape
+                wide = wide or whole.wide_result
+                own: Any = {"params": op.params, "shapes": shapes, "wide_result": wide}
+                matmul = dataclasses.replace(whole, **own)
+                return [self.caster.multiply(op, matmul, format, mark).data]
             return [value.data for value in self.caster.bind(op)]
 
     @functools.cached_property
     def _past(self) -> Callable[[Atom], Past]:
         known = Pasts().facts(self.jaxpr, self.pasts)
-        return lambda atom: Past() if isinstance(atom, Literal) else known[atom]
+        return lambda atom: UNKNOWN if isinstance(atom, Literal) else known.get(atom, UNKNOWN)
 
     def scope(self, name: str, why: str, at: Eqn | None = None) -> marks.Labels:
         """Returns the scope of a replacement at its last op, so that reports can place each."""
@@ -123,7 +123,7 @@ class Fragment:
                 arrays = run(*(value.read(value.stored_dtype) for value in operands))
             return [Value(x, var.aval) for x, var in zip(arrays, results, strict=True)]
 
-        how = Replacement(bind, _operand_dtypes(self), stores)
+        how = Replacement(bind, operand_dtypes(self), stores)
         return replacement(self.written.eqns[-1], self.written.invars, results, how)
 
 
@@ -143,17 +143,19 @@ def cut(program: Program, eqns: Sequence[Eqn], results: Sequence[Var]) -> Fragme
 
 
 @_jax.cache
-def _operand_dtypes(fragment: Fragment) -> list[np.dtype | None]:
+def operand_dtypes(fragment: Fragment) -> list[np.dtype | None]:
     """Returns for each input the dtype in which matmuls read it, if nothing else does."""
     found: dict[Var, set[Any]] = collections.defaultdict(set)
     for eqn in reversed(fragment.jaxpr.eqns):
         kind = safety.kind_of(eqn)
         format = fragment.matmul(eqn)[1] if kind == safety.MATMUL else None
         later = (found[var] for var in eqn.outvars)
-        read = set().union(*later) if kind == safety.MOVE else {format and format.operand_dtype}
+        moves = kind == safety.MOVE or safety.has(eqn, safety.RESHAPES)
+        read = set().union(*later) if moves else {format and format.operand_dtype}
         for var in _jax.variables(eqn.invars):
             found[var] |= read
-    return [found[var].pop() if len(found[var]) == 1 else None for var in fragment.jaxpr.invars]
+    reads = (found[var] if var.aval.dtype in CASTABLE else () for var in fragment.jaxpr.invars)
+    return [next(iter(dtypes)) if len(dtypes) == 1 else None for dtypes in reads]
 
 
 def position(eqn: Eqn) -> int:

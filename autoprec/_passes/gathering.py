@@ -5,12 +5,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Var
 
 from autoprec import _jax
 from autoprec._cast import marks
 from autoprec._cast.values import Value, cast
-from autoprec._jax import Atom, Eqn
+from autoprec._jax import Atom, Eqn, Var
 from autoprec._passes import fragments
 from autoprec._passes.program import Program, Replacement, in_rewrite, replacement, site_of
 from autoprec._policy import safety

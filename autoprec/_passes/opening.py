@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jax.extend.core import Var
 
 from autoprec import _jax
 from autoprec._cast.region import Change, Site, change
 from autoprec._facts import summaries
 from autoprec._facts.expansions import Expansions
-from autoprec._jax import AnyJaxpr, Array, Eqn
+from autoprec._facts.pasts import Pasts, of_array
+from autoprec._jax import AnyJaxpr, Array, Eqn, Var
 from autoprec._passes import scans
 from autoprec._passes.program import Placed, Program, site_of
 from autoprec._policy import safety
@@ -54,7 +54,11 @@ def open_calls(program: Program) -> Program:
         jaxpr = _jax.inlined(jaxpr, opens, lines=True)
     for eqn in jaxpr.eqns:
         eqn.source_info = Placed(eqn, site_at(eqn))
-    return dataclasses.replace(program, jaxpr=jaxpr).with_pasts()
+    opened = dataclasses.replace(program, jaxpr=jaxpr)
+    given = {var: of_array(x) for var, x in opened.constants.items()}
+    given |= {var: program.pasts[var] for var in program.inputs}
+    ops = _jax.closed_jaxpr({}, list(given), opened.outputs, opened.eqns)
+    return dataclasses.replace(opened, pasts=Pasts().facts(ops, list(given.values())))
 
 
 def close_checkpoints(program: Program) -> Program:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Primitive, Var
 
 from autoprec import _jax
 from autoprec._cast import decisions, marks
@@ -18,9 +17,9 @@ from autoprec._cast.op import Op
 from autoprec._cast.region import CURRENT, Site
 from autoprec._cast.values import Value
 from autoprec._facts import summaries
-from autoprec._facts.pasts import UNKNOWN, Past, Pasts
+from autoprec._facts.pasts import UNKNOWN, Past, of_array
 from autoprec._formats.matmul import Format, Matmul
-from autoprec._jax import AnyJaxpr, Array, Atom, Eqn
+from autoprec._jax import AnyJaxpr, Array, Atom, Eqn, Primitive, Var
 from autoprec._policy import safety
 
 
@@ -85,7 +84,7 @@ class Program:
         jaxpr: Its ops, with the types that the program declared. Its constants may be tracers.
         site: Where it stands.
         caster: What will bind its ops.
-        pasts: The past of its inputs, and of all its values once calls are opened.
+        pasts: The past of its inputs and constants, and of all its values once calls are opened.
         held: How many of its last outputs may never be read, as a `with` block's locals. It is
             None for the body of a call.
     """
@@ -106,12 +105,18 @@ class Program:
         held: int | None = None,
     ) -> Program:
         """Returns the program of a jaxpr, given the past of each input."""
-        pasts = dict(zip(_jax.split_closed(jaxpr)[0].invars, inputs, strict=True))
+        ops, consts = _jax.split_closed(jaxpr)
+        given = [*map(of_array, consts), *inputs]
+        pasts = dict(zip([*ops.constvars, *ops.invars], given, strict=True))
         return cls(jaxpr, site, dataclasses.replace(caster, staging=True), pasts, held)
 
     @property
     def eqns(self) -> list[Eqn]:
         return self.jaxpr.eqns
+
+    @property
+    def inputs(self) -> list[Var]:
+        return _jax.split_closed(self.jaxpr)[0].invars
 
     @property
     def outputs(self) -> list[Atom]:
@@ -147,6 +152,17 @@ class Program:
     def maker(self, atom: Atom) -> Eqn | None:
         return self.makers.get(atom) if isinstance(atom, Var) else None
 
+    def behind(
+        self, atoms: Sequence[Atom], takes: Callable[..., Any], through: Callable[..., Any] = bool
+    ) -> list[Eqn]:
+        """Returns, in order, the makers of the values that it `takes`, back from `atoms`."""
+        found, pending = set[Eqn](), _jax.variables(atoms)
+        while pending:
+            if takes(var := pending.pop()) and (eqn := self.maker(var)) and eqn not in found:
+                found.add(eqn)
+                pending += _jax.variables(eqn.invars) if through(eqn) else []
+        return sorted(found, key=self.order.__getitem__)
+
     def past(self, atom: Atom) -> Past:
         return self.pasts.get(atom, UNKNOWN) if isinstance(atom, Var) else UNKNOWN
 
@@ -167,17 +183,13 @@ class Program:
 
     def with_eqns(self, eqns: Sequence[Eqn], copies: Mapping[Var, Atom] | None = None) -> Program:
         """Returns it with other equations, less dead ones, given each new variable's original."""
-        inputs = _jax.split_closed(self.jaxpr)[0].invars
-        jaxpr = _jax.closed_jaxpr(self.constants, inputs, self.outputs, eqns)
+        jaxpr = _jax.closed_jaxpr(self.constants, self.inputs, self.outputs, eqns)
         new = {var: self.past(old) for var, old in (copies or {}).items()}
         return dataclasses.replace(self, jaxpr=jaxpr, pasts={**self.pasts, **new})
 
-    def with_pasts(self) -> Program:
-        """Returns it with the past of every value."""
-        given = {var: Past(mapped=_jax.mapped_size(x)) for var, x in self.constants.items()}
-        pasts = {**given, **self.pasts}
-        jaxpr = _jax.closed_jaxpr({}, list(pasts), self.outputs, self.eqns)
-        return dataclasses.replace(self, pasts=Pasts().facts(jaxpr, list(pasts.values())))
+    def with_changed(self, changed: Mapping[Eqn, Eqn]) -> Program:
+        """Returns it with others in place of some equations."""
+        return self.with_eqns([changed.get(eqn, eqn) for eqn in self.eqns]) if changed else self
 
     def run(
         self, operands: Sequence[Value], made: Callable[[Var, Value], None] | None = None
@@ -201,7 +213,7 @@ class Program:
             return results
 
         def constant(array: Array, aval: _jax.Aval) -> Value:
-            return Value(array, aval, Past(mapped=_jax.mapped_size(array)))
+            return Value(array, aval, of_array(array))
 
         return _jax.evaluate(self.jaxpr, operands, apply, constant=constant)
 
@@ -213,9 +225,8 @@ def copied(eqns: Sequence[Eqn], renamed: Sequence[Var]) -> tuple[list[Eqn], dict
     def swap(atoms: Sequence[Atom]) -> list[Atom]:
         return [new.get(x, x) if isinstance(x, Var) else x for x in atoms]
 
-    return [eqn.replace(swap(eqn.invars), swap(eqn.outvars)) for eqn in eqns], {
-        copy: var for var, copy in new.items()
-    }
+    copies = [eqn.replace(swap(eqn.invars), swap(eqn.outvars)) for eqn in eqns]
+    return copies, {copy: var for var, copy in new.items()}
 
 
 def in_rewrite(scope: marks.Labels, mark: marks.Mark) -> Any:

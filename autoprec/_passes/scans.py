@@ -5,12 +5,11 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Var
 
 from autoprec import _jax
 from autoprec._facts import summaries
 from autoprec._facts.expansions import Expansions
-from autoprec._jax import AnyJaxpr, Array, Eqn, size_of
+from autoprec._jax import AnyJaxpr, Array, Eqn, Var, size_of
 from autoprec._passes.loss_head import finding
 from autoprec._policy import safety
 
@@ -36,18 +35,14 @@ def opened(scan: Eqn) -> AnyJaxpr | None:
     second = _jax.assemble([*jaxpr.invars[:count], *passed], jaxpr.outvars[carries:], jaxpr.eqns)
 
     def split(*arrays: Array) -> list[Array]:
-        fixed, start, rows = (
-            arrays[:count],
-            arrays[count : count + carries],
-            arrays[count + carries :],
-        )
+        fixed, start, rows = body.split(arrays)
 
         def step(carry: list[Array], row: Sequence[Array]) -> tuple[list[Array], list[Array]]:
             results = _jax.evaluate(first, [*fixed, *carry, *row])
             return results[:carries], results[carries:]
 
         options = {name: scan.params[name] for name in ("length", "reverse", "unroll")}
-        carry, stacks = lax.scan(step, list(start), rows, **options)
+        carry, stacks = lax.scan(step, start, rows, **options)
         head = jax.vmap(lambda row: _jax.evaluate(second, [*fixed, *row]), axis_size=length)
         return [*carry, *head(stacks)]
 

@@ -23,6 +23,15 @@ def short_name(cls: type) -> str:
     return full_name(cls) if shared and haikus is not cls else cls.__name__
 
 
+def usual_name(cls: type) -> str:
+    """Returns a class's name after the usual imports, such as `hk.Linear`."""
+    path = import_path(cls) or ""
+    for alias, module in _IMPORT_ALIASES.items():
+        if path.startswith(f"{module}."):
+            return alias + path.removeprefix(module)
+    return cls.__name__
+
+
 def full_name(item: Any) -> str:
     """Returns the path of a class or function, or else a description that names nothing else."""
     if not hasattr(item, "__qualname__"):

@@ -3,9 +3,8 @@
 import dataclasses
 from typing import Any
 
-from jax.extend.core import Primitive
-
 from autoprec import _jax
+from autoprec._jax import Primitive
 from autoprec._policy.dtypes import squash, suggest
 
 COMPUTE, FULL, ACTIVATION, KEEP = RULES = ("compute", "full", "activation", "keep")

@@ -8,17 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr
 
 from autoprec import _jax
 from autoprec._blocks import context, kernels
 from autoprec._cast import marks
 from autoprec._cast.trees import split_arrays
 from autoprec._frameworks import wrapping
-from autoprec._jax import Array
+from autoprec._jax import Array, ClosedJaxpr, is_inexact
 from autoprec._policy.dtypes import F32
 from autoprec._policy.policy import Policy
-from autoprec._reports.visits import Visit, is_inexact, is_matmul, visit_all
+from autoprec._reports.visits import Visit, is_matmul, visit_all
 
 ArgNums = int | Sequence[int] | None
 

@@ -10,13 +10,12 @@ import sysconfig
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jax.extend.core import JaxprEqn
-
 from autoprec import _jax
 from autoprec._cast import marks
 from autoprec._cast.marks import Label, Labels, Mark, Note, last_mark
 from autoprec._frameworks.registry import FRAMEWORKS
 from autoprec._frameworks.wrapping import ModulePath
+from autoprec._jax import Eqn
 from autoprec._policy import safety
 
 # A line in one of these, or in a framework, says less than the line of the user's that called it.
@@ -69,7 +68,7 @@ class Place:
         """Whether it belongs to a rewrite's replacement."""
         return any(isinstance(note, Labels) for note in self.notes)
 
-    def enter(self, eqn: JaxprEqn) -> Place:
+    def enter(self, eqn: Eqn) -> Place:
         """Returns the place of `eqn`, which belongs to a program held by the equation here."""
         stack = eqn.source_info.name_stack.stack
         scopes = [entry.name for entry in stack if _jax.is_scope(entry)]

@@ -15,6 +15,7 @@ from autoprec import _jax
 from autoprec._blocks.context import autocast
 from autoprec._cast.region import CURRENT
 from autoprec._formats.bilinear import Bilinear
+from autoprec._formats.matmul import Matmul
 from autoprec._formats.primitive import matmul_p
 from autoprec._jax import Atom, Eqn
 from autoprec._policy import safety
@@ -170,9 +171,8 @@ class _Reader(_jax.Walker[_Held]):
                 return through[0]
         elif not views:
             return [made] * len(eqn.outvars)
-        elif eqn.primitive.name == "autoprec_deferred":  # A chunked loss head.
-            body = _jax.trace(params["fn"], [var.aval for var in eqn.invars])
-            return self.results(_jax.without_dead_code(body), operands)
+        elif bodies := _jax.shown(eqn):
+            return self.results(bodies[0], operands)
         elif safety.has(eqn, safety.TAKES | safety.JOINS):
             chosen = _takes_rows(eqn) and any(x.varies for x in operands[1:])
             moved = (view.moved(sources(eqn)) for view in views)
@@ -187,7 +187,7 @@ class _Reader(_jax.Walker[_Held]):
     def _matmul(self, eqn: Eqn, operands: Sequence[Sequence[_View]]) -> None:
         if not any(operands):
             return
-        op = eqn.params["rule"].op if eqn.primitive is matmul_p else Bilinear.of_eqn(eqn)
+        op = eqn.params["rule"].op if eqn.primitive is matmul_p else Bilinear.of(Matmul.of(eqn))
         for side, aval in enumerate(var.aval for var in eqn.invars[:2]):
             names = op.axes[side]
             summed = [i for i, name in enumerate(names) if name.startswith(("k", "window"))]

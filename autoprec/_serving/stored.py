@@ -17,6 +17,7 @@ from jax import lax
 from autoprec import _jax
 from autoprec._formats.bilinear import Bilinear, sharded_like
 from autoprec._formats.dots import arrange
+from autoprec._formats.matmul import Matmul
 from autoprec._jax import AnyJaxpr, Eqn
 from autoprec._policy import safety
 from autoprec._policy.dtypes import F32
@@ -104,7 +105,7 @@ def _move(eqn: Eqn, x: Stored, indices: Sequence[Any]) -> list[Stored]:
 def _dot(eqn: Eqn, operands: list[Any]) -> list[Any]:
     """Scales the result. XLA's kernels widen 8 bits as they read them, but take no scales."""
     side, out = int(isinstance(operands[1], Stored)), eqn.outvars[0].aval
-    x, op = operands[side], Bilinear.of_eqn(eqn)
+    x, op = operands[side], Bilinear.of(Matmul.of(eqn))
     if (
         x.scales is None
         or out.sharding.spec.unreduced

@@ -11,17 +11,6 @@ import jax.numpy as jnp
 import optax
 
 from autoprec._blocks.context import autocast
-from autoprec._policy.dtypes import BF16, F32, FP16
-
-
-def is_narrow(x: Any) -> bool:
-    """Returns whether `x` is an array of 16-bit floats."""
-    return hasattr(x, "dtype") and (x.dtype == BF16 or x.dtype == FP16)
-
-
-def widen(tree: chex.ArrayTree) -> chex.ArrayTree:
-    """Returns `tree` with its 16-bit floats in float32, and everything else as it is."""
-    return jax.tree.map(lambda x: x.astype(F32) if is_narrow(x) else x, tree)
 
 
 def all_finite(tree: chex.ArrayTree) -> jax.Array:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import optax
 
-from autoprec._training.arrays import is_narrow
+from autoprec._cast.trees import is_narrow
 from autoprec._training.state import ADOPT, OptimizerState
 
 # The parts of the state, and what decides the layout of each.

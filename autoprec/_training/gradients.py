@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from autoprec._cast.trees import widen
 from autoprec._training import microbatching, nnx_modules, unrounded
-from autoprec._training.arrays import as_written, check_count, widen
+from autoprec._training.arrays import as_written, check_count
 from autoprec._training.state import find_progress
 
 

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from autoprec._cast.trees import widen
 from autoprec._jax import is_tracer
 from autoprec._policy.dtypes import F32
-from autoprec._training.arrays import as_written, widen
+from autoprec._training.arrays import as_written
 from autoprec._training.window import check_weight, weigh
 
 _FIX = "Pass arguments that are not batched by keyword, or name the batch with batch_argnums=."

@@ -69,7 +69,6 @@ def _uniform(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """
     index = jnp.zeros((), jnp.uint32)
     for size in shape:
-        index = index[..., None] * np.uint32(size) + lax.iota(jnp.uint32, size).reshape(
-            (1,) * index.ndim + (size,)
-        )
+        places = lax.iota(jnp.uint32, size).reshape((1,) * index.ndim + (size,))
+        index = index[..., None] * np.uint32(size) + places
     return (mix(index * np.uint32(0x9E3779B9) + seed) >> 8).astype(F32) * 2.0**-24

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from autoprec._cast.trees import is_narrow, widen
 from autoprec._policy.dtypes import BF16, F32
 from autoprec._training import moments, rounding
-from autoprec._training.arrays import is_narrow, widen
 
 ROUNDINGS = ("kahan", "stochastic", "nearest")
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from autoprec._cast.trees import widen
 from autoprec._jax import is_tracer
 from autoprec._policy.dtypes import F32, FP16, parse_dtype, squash, suggest
 from autoprec._policy.policy import PolicyLike, get_policy, uses_fp16
@@ -20,7 +21,6 @@ from autoprec._training.arrays import (
     no_change,
     select,
     trained_part,
-    widen,
 )
 from autoprec._training.frozen import Trainable, read_by
 from autoprec._training.loss_scale import LossScale, LossScaleLike, get_loss_scale, is_auto

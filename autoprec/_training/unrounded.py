@@ -10,11 +10,12 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn, Primitive, set_current_trace
+from jax.extend.core import set_current_trace
 
 from autoprec import _jax
+from autoprec._cast.trees import is_narrow
+from autoprec._jax import Eqn, Primitive
 from autoprec._policy.dtypes import F32
-from autoprec._training.arrays import is_narrow
 
 
 @contextlib.contextmanager
@@ -53,7 +54,7 @@ class _Watcher(_jax.Interceptor):
         return result
 
 
-def _is_rounding(eqn: JaxprEqn) -> bool:
+def _is_rounding(eqn: Eqn) -> bool:
     is_cast = eqn.primitive is lax.convert_element_type_p
     return is_cast and _rounds(eqn.invars[0].aval, eqn.outvars[0].aval)
 

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from autoprec._cast.trees import widen
 from autoprec._jax import is_tracer
 from autoprec._policy.dtypes import F32
-from autoprec._training.arrays import find_nodes, widen
+from autoprec._training.arrays import find_nodes
 
 
 class Window(NamedTuple):

@@ -123,7 +123,7 @@ def test_a_mask_built_by_a_long_loop_is_fused(join):
 
     policy = autoprec.get_policy("bf16", attention=jax.nn.dot_product_attention)
     jaxpr = jaxprs.trace(autocast(policy)(attention), shape(2, 1024, 16), shape(1024, dtype=bool))
-    assert jaxprs.eqns(jaxpr, "autoprec_attention")
+    assert "attention" in jaxprs.deferred(jaxpr)
 
 
 def seconds(f, *args):

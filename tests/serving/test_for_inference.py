@@ -195,7 +195,7 @@ def test_a_head_is_found_inside_a_chunked_loss():
     w, x = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((8, 2**15), (2**13, 8)))
     serve, weights = autoprec.for_inference(fn, "bf16", "int8")(w, x)
     assert weights["scales"].shape == (1, 2**15)
-    assert jaxprs.eqns(jaxprs.trace(serve, weights, x), "autoprec_deferred")
+    assert "loss_head" in jaxprs.deferred(jaxprs.trace(serve, weights, x))
 
 
 def test_a_custom_derivative_rule_survives():

@@ -1,13 +1,13 @@
 """Haiku. Importing it imports Flax too, so `interceptors` waits until the user has done so."""
 
 import importlib
+from typing import Any
 
 from autoprec._frameworks.registry import Framework, register
 
-register(
-    Framework(
-        "haiku",
-        {"haiku": "hk", "haiku.nets": "hk.nets"},
-        intercept=lambda: importlib.import_module(f"{__name__}.interceptors").intercept(),
-    )
-)
+
+def _intercept() -> Any:
+    return importlib.import_module(f"{__name__}.interceptors").intercept()
+
+
+register(Framework("haiku", _intercept))

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from autoprec import _jax
+from autoprec._cast.trees import widen
 from autoprec._facts import axes
 from autoprec._facts.layouts import Axis, Block, Span, axes_of, put, take
-from autoprec._jax import Array, Atom, DType, Eqn
+from autoprec._jax import Array, DType, Eqn, Some, is_inexact
 from autoprec._passes.attention.masks import Band
 from autoprec._passes.attention.roles import Roles
 from autoprec._passes.attention.softmax import Softmax
-from autoprec._policy.dtypes import NARROW
 
 ROWS = 128  # Fewer queries than this make a matmul slow.
 _CPU_SCORES, _SCORES = 2**18, 2**25  # In one block: what fits a core's cache, or fills a GPU.
@@ -66,7 +66,7 @@ class Blockwise:
         cut = {axis for loop in self._loops for axis in loop.steps}
         self._plan = axes.Plan(roles.jaxpr, [(roles.result, self._layout)], cut, roles.flow.layouts)
 
-    def forward(self, xs: Sequence[Array]) -> jax.Array:
+    def forward(self, *xs: Array) -> jax.Array:
         """Returns the attention's result. Any transformation can go through this."""
         sources = self._plan.prepare(xs, self._roles.bind)
 
@@ -81,39 +81,36 @@ class Blockwise:
             out = loop.run(body, out)
         return out
 
-    def backward(self, moving: Sequence[int], xs: Sequence[Array], cotangent: Array) -> list[Any]:
+    def backward(self, moving: Sequence[int], xs: Sequence[Array], cotangent: Array) -> Some:
         """Returns the gradients of the `moving` inputs, summed over the blocks in float32."""
         roles, plan = self._roles, self._plan
-        live = [
-            i
-            for i, (var, _) in enumerate(plan.sources)
-            if _is_float(var) and roles.inputs_of(var) & set(moving)
-        ]
+        live = {
+            i: layout
+            for i, (var, layout) in enumerate(plan.sources)
+            if is_inexact(var.aval) and roles.inputs_of(var) & set(moving)
+        }
 
-        def prepare(*moved: Array) -> tuple[list[Any], list[Any]]:
-            sources = plan.prepare(replaced(xs, moving, moved), roles.bind)
-            return [_wide(sources[i]) for i in live], sources
+        def prepare(moved: Some) -> tuple[Some, list[Array]]:
+            sources = plan.prepare(_jax.swapped(xs, moved), roles.bind)
+            return widen({i: sources[i] for i in live}), sources
 
-        def body(totals: list[Any], block: Block) -> list[Any]:
+        def body(totals: Some, block: Block) -> Some:
             pieces = plan.take(sources, block)
-            _, pull = jax.vjp(
-                lambda *moved: self._run(replaced(pieces, live, moved), block),
-                *(_wide(pieces[i]) for i in live),
-            )
-            grads = pull(take(cotangent, self._layout, block))
-            return [
-                put(total, take(total, layout, block) + grad, layout, block)
-                for total, grad, layout in zip(totals, grads, layouts, strict=True)
-            ]
+            pieces = _jax.swapped(pieces, widen({i: pieces[i] for i in live}))
+            _, pull = _jax.pulled(lambda *pieces: self._run(pieces, block), pieces, live)
+            [grads] = pull(take(cotangent, self._layout, block))
+            return {
+                i: put(totals[i], take(totals[i], layout, block) + grads[i], layout, block)
+                for i, layout in live.items()
+            }
 
         # Without the barrier, XLA would keep the forward pass's scores rather than recompute them.
         xs, cotangent = _jax.after(xs, cotangent)
-        wide, unprepare, sources = jax.vjp(prepare, *(xs[i] for i in moving), has_aux=True)
-        layouts = [plan.sources[i][1] for i in live]
-        totals = [_jax.zeros(jax.typeof(x)) for x in wide]
+        wide, unprepare, sources = jax.vjp(prepare, {i: xs[i] for i in moving}, has_aux=True)
+        totals = {i: _jax.zeros(jax.typeof(x)) for i, x in wide.items()}
         for loop in self._loops:
             totals = loop.run(body, totals)
-        return list(unprepare(totals))
+        return unprepare(totals)[0]
 
     def _run(self, pieces: Sequence[Any], block: Block) -> jax.Array:
         def bind(eqn: Eqn, *arrays: Array, **changed: Any) -> Any:
@@ -125,51 +122,24 @@ class Blockwise:
         return self._plan.run(pieces, block, bind)[0].astype(self._aval.dtype)
 
 
-def replaced(items: Sequence[Any], places: Sequence[int], others: Sequence[Any]) -> list[Any]:
-    """Returns `items` with `others` at `places`."""
-    return _jax.swapped(items, dict(zip(places, others, strict=True)))
-
-
-def _is_float(var: Atom) -> bool:
-    return jnp.issubdtype(var.aval.dtype, jnp.inexact)
-
-
-def _wide(x: Any) -> Any:
-    return x.astype(jnp.float32) if x.dtype in NARROW else x
-
-
-def budget(platform: str) -> int:
-    """Returns how many scores a block should hold."""
-    return _CPU_SCORES if platform == "cpu" else _SCORES
-
-
-def most_loops(platform: str) -> int:
-    """Returns how many ranges of keys a causal attention gets."""
-    return _CPU_LOOPS if platform == "cpu" else _LOOPS
-
-
-def rows_for(platform: str, queries: int, *, skips: bool) -> int:
-    """Returns the queries in a block. There are at least two, and short ones if they skip keys."""
-    most = ROWS if platform == "cpu" else 8 * ROWS
-    rows = max(min(most, queries // (most_loops(platform) if skips else 2)) // ROWS, 1) * ROWS
-    return min(rows, -(-queries // 2))
-
-
-def divisor(number: int, most: int) -> int:
+def _divisor(number: int, most: int) -> int:
     """Returns the largest divisor of `number` up to `most`, or 1."""
     return max(n for n in range(1, min(max(most, 1), number) + 1) if number % n == 0)
 
 
 def _loops(roles: Roles, target: _jax.Hardware | None, band: Band | None) -> list[_Loop]:
     queries = roles.queries
-    platform, devices = (target.platform, target.unsharded) if target else ("", 0)
+    on_cpu, devices = (target.platform == "cpu", target.unsharded) if target else (False, 0)
+    budget, most, rows = (_CPU_SCORES, _CPU_LOOPS, ROWS) if on_cpu else (_SCORES, _LOOPS, 8 * ROWS)
     kept = axes_of(roles.flow.layouts[roles.result])
     others = [a for a in roles.axes if a != queries and a in kept and roles.flow.keeps_apart(a)]
     per_row = math.prod(axis.size for axis in roles.axes if axis != queries)
-    rows = rows_for(platform, queries.size, skips=band is not None)
+    # There are at least two blocks, and short ones if they skip keys.
+    rows = max(min(rows, queries.size // (most if band else 2)) // ROWS, 1) * ROWS
+    rows = min(rows, -(-queries.size // 2))
     if devices != 1:
-        rows = min(rows, max(budget(platform) * devices // per_row // ROWS, 1) * ROWS)
-    length = -(-queries.size // (rows * most_loops(platform))) * rows if band else queries.size
+        rows = min(rows, max(budget * devices // per_row // ROWS, 1) * ROWS)
+    length = -(-queries.size // (rows * most)) * rows if band else queries.size
     whole = queries.size - queries.size % rows
     edges = sorted({*range(0, whole, length), whole, queries.size})
     loops = []
@@ -182,7 +152,7 @@ def _loops(roles: Roles, target: _jax.Hardware | None, band: Band | None) -> lis
             steps[keys] = Span(first, last - first), 1
             scores = scores // keys.size * (last - first)
         for axis in others if devices == 1 else ():
-            size = divisor(axis.size, budget(platform) * axis.size // scores)
+            size = _divisor(axis.size, budget * axis.size // scores)
             if size < axis.size:
                 steps = {axis: (Span(0, size), axis.size // size), **steps}
                 scores = scores // axis.size * size

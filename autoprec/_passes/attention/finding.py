@@ -3,11 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jax.extend.core import Var
-
 from autoprec import _jax
 from autoprec._facts import summaries
-from autoprec._jax import Atom, Eqn, dtype_of, size_of
+from autoprec._jax import Atom, Eqn, Var, dtype_of, size_of
 from autoprec._passes.fragments import may_hold
 from autoprec._passes.program import Program, site_of
 from autoprec._policy import safety
@@ -30,19 +28,17 @@ class Attention(NamedTuple):
     obstacle: str
 
 
-def candidates(program: Program) -> Iterator[tuple[Eqn, Eqn, Atom, Atom]]:
-    """Yields each op that may end an attention, with its second dot, its weights and its values."""
+def candidates(program: Program) -> Iterator[tuple[Eqn, Eqn, Var]]:
+    """Yields each op that may end an attention, with its second dot and its weights."""
     exponential: set[Var] = set()
-    mixes: dict[Var, tuple[Eqn, Atom, Atom]] = {}  # By such a dot's result, however moved.
+    mixes: dict[Var, tuple[Eqn, Var]] = {}  # By such a dot's result, however moved.
     for eqn in program.eqns:
         operands = _jax.variables(eqn.invars)
         if summaries.is_product(eqn):
-            pairs = (eqn.invars, eqn.invars[::-1]) if eqn.primitive.name == "dot_general" else ()
-            for weights, values in pairs if not site_of(eqn).handled else ():
-                if isinstance(weights, Var) and weights in exponential:
-                    mixes[eqn.outvars[0]] = eqn, weights, values
-                    yield eqn, *mixes[eqn.outvars[0]]
-                    break
+            weights = next((x for x in operands if x in exponential), None)
+            if weights and eqn.primitive.name == "dot_general" and not site_of(eqn).handled:
+                mixes[eqn.outvars[0]] = eqn, weights
+                yield eqn, eqn, weights
             continue
         traits = summaries.traits_of(eqn)
         if traits & safety.EXP or not exponential.isdisjoint(operands):
@@ -54,7 +50,7 @@ def candidates(program: Program) -> Iterator[tuple[Eqn, Eqn, Atom, Atom]]:
             yield eqn, *mix
 
 
-def find(program: Program, last: Eqn, mix: Eqn, weights: Var, values: Atom) -> Attention | None:
+def find(program: Program, last: Eqn, mix: Eqn, weights: Var) -> Attention | None:
     """Returns the attention that ends in `last`, if there is one."""
     before = _behind(program, weights)
     dots = [x for x in before if x.primitive.name == "dot_general" and summaries.is_product(x)]
@@ -81,22 +77,19 @@ def find(program: Program, last: Eqn, mix: Eqn, weights: Var, values: Atom) -> A
             derived.update(eqn.outvars)
         elif not derived.isdisjoint(operands) or not outside.isdisjoint(operands):
             outside.update(eqn.outvars)
-    if later[-1] is not last or not all(
-        x in derived for x in _jax.variables(last.invars) if last is not mix
-    ):
+    if later[-1] is not last or (last is not mix and {*_jax.variables(last.invars)} - derived):
         return None
     later = _jax.needed(later, last.outvars)
 
-    eqns, sides = set(later), set[Var]()
-    for atom in (*first.invars, values):
+    def is_light(var: Var) -> bool:
+        return var not in derived and _is_light(program, program.maker(var), size_of(weights.aval))
+
+    meeting = [eqn for eqn in later[1:] if eqn is not mix]
+    light = program.behind([x for eqn in meeting for x in eqn.invars], is_light)
+    sides = {x for eqn in (*meeting, *light) for x in _jax.variables(eqn.invars)} - derived
+    eqns = {*later, *light}
+    for atom in (*first.invars, mix.invars[mix.invars[0] is weights]):
         eqns.update(_repeats(program, atom))
-    pending = [x for eqn in later[1:] if eqn is not mix for x in _jax.variables(eqn.invars)]
-    while pending:
-        if (var := pending.pop()) not in sides and var not in derived:
-            sides.add(var)
-            if (maker := program.maker(var)) and _is_light(program, maker, size_of(weights.aval)):
-                eqns.add(maker)
-                pending += _jax.variables(maker.invars)
     # Weights that are merely returned may be dropped. Those that another layer reads are needed.
     others = (op for eqn in later[:-1] for x in eqn.outvars for op in program.readers[x])
     needed = any(op not in eqns and op in program.before_matmuls for op in others)
@@ -134,19 +127,12 @@ def normalises(eqns: Sequence[Eqn]) -> bool:
 
 def _behind(program: Program, weights: Var) -> list[Eqn]:
     """Returns the ops that lead to the weights and are about as large, up to a matmul."""
-    found, pending, least = set[Eqn](), [weights], size_of(weights.aval) // 64
-    while pending:
-        var = pending.pop()
-        eqn = program.maker(var)
-        if (
-            eqn
-            and eqn not in found
-            and dtype_of(var.aval) in CASTABLE
-            and size_of(var.aval) >= least
-        ):
-            found.add(eqn)
-            pending += _jax.variables(eqn.invars) if may_hold(eqn) else []
-    return sorted(found, key=program.order.__getitem__)
+    least = size_of(weights.aval) // 64
+
+    def is_large(var: Var) -> bool:
+        return dtype_of(var.aval) in CASTABLE and size_of(var.aval) >= least
+
+    return program.behind([weights], is_large, may_hold)
 
 
 def _moves(eqn: Eqn) -> bool:
@@ -168,11 +154,10 @@ def _repeats(program: Program, atom: Atom) -> Sequence[Eqn]:
 
 def _is_light(program: Program, eqn: Eqn, scores: int) -> bool:
     """Returns whether an op of a mask or a bias is better done a block at a time."""
-    return may_hold(eqn) and (
-        _moves(eqn)
-        or not any(
-            dtype_of(x.aval) in CASTABLE
-            and (program.past(x).activation or (not program.maker(x) and size_of(x.aval) >= scores))
-            for x in _jax.variables(eqn.invars)
-        )
+    if eqn is None or not may_hold(eqn):
+        return False
+    return _moves(eqn) or not any(
+        program.past(x).activation or (not program.maker(x) and size_of(x.aval) >= scores)
+        for x in _jax.variables(eqn.invars)
+        if dtype_of(x.aval) in CASTABLE
     )

@@ -48,14 +48,13 @@ class Kernel:
         """The kernel's operands have `dtype`, and the attention's result has `result`."""
         self._roles, self._softmax, self._dtype, self._result = roles, softmax, dtype, result
         q, k, v = roles.operands
-        others = [axis for axis in roles.axes if axis not in (roles.queries, *roles.keys)]
-        self.batch = [axis for axis in others if axis in k.varying | v.varying]
+        self.batch = [axis for axis in roles.others if axis in k.varying | v.varying]
         self._shared = []
         if self.batch:  # Any choice is right. This one usually needs no transpose.
             last = self.batch[-1]
             if last.dim or len(self.batch) > 1 or last in q.axes[q.axes.index(roles.queries) :]:
                 self._shared = [self.batch.pop()]
-        self.heads = self._shared + [a for a in others if a not in self.batch + self._shared]
+        self.heads = self._shared + [a for a in roles.others if a not in self.batch + self._shared]
         self.width = max(_size(q.features), _size(v.features))
         self.masks = Masks(roles, softmax, [*self.batch, *self.heads, roles.queries, *roles.keys])
 

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal
 
 from autoprec import _jax
 from autoprec._facts import diagonals
 from autoprec._facts.layouts import Axis, Block, Span
+from autoprec._jax import Literal
 from autoprec._passes.attention.roles import Roles, Side
 from autoprec._passes.attention.softmax import MASKED, MOVES, Softmax, Term
 from autoprec._policy import safety
@@ -148,33 +148,27 @@ class Masks:
 def _bound(roles: Roles, term: Term) -> Side | None:
     """Returns a constant mask that shows every key that `term` may show, if it has such a part.
 
-    That is `causal` in `causal & padding`. Each other operand of a conjunction is taken as true.
+    That is `causal` in `causal & padding`. Each other operand of a conjunction is left out.
     """
     if roles.constant(term.atom):
         return Side(roles, term.atom, term.layout)
-    jaxpr, consts = _jax.split_closed(roles.jaxpr)
     loose: set[Any] = set()  # The values that have such a part.
-    for eqn in _jax.needed(jaxpr.eqns, [term.atom]):
-        name, found = eqn.primitive.name, [roles.constant(x) or x in loose for x in eqn.invars]
-        nonzero = (
-            name == "ne" and isinstance(eqn.invars[1], Literal) and not np.any(eqn.invars[1].val)
-        )
-        passes = nonzero or safety.has(eqn, MOVES) or name == "convert_element_type"
-        if (name == "and" and _jax.dtype_of(eqn.outvars[0].aval) == np.bool_ and any(found)) or (
-            passes and found[0]
-        ):
+    eqns = []
+    for eqn in _jax.needed(roles.open.eqns, [term.atom]):
+        name, [out, *_] = eqn.primitive.name, eqn.outvars
+        known = [x for x in eqn.invars if roles.constant(x) or x in loose]
+        zero = name == "ne" and isinstance(eqn.invars[1], Literal) and not np.any(eqn.invars[1].val)
+        joins = name == "and" and out.aval.dtype == np.bool_
+        if joins and len(known) == 1:
+            dims = {"shape": out.aval.shape, "broadcast_dimensions": (*range(known[0].aval.ndim),)}
+            eqn = eqn.replace(known, [out], lax.broadcast_in_dim_p, dims | {"sharding": None})
+        passes = joins or zero or safety.has(eqn, MOVES) or name == "convert_element_type"
+        if passes and len(known) == len(eqn.invars):
             loose.update(eqn.outvars)
+        eqns.append(eqn)
     if not term.shows or term.atom not in loose:
         return None
-    read = (x for var in loose for x in roles.makers[var].invars)
-    assumed: list[Any] = list({x for x in read if not roles.constant(x) and x not in loose})
-    part = _jax.assemble([*jaxpr.constvars, *assumed], [term.atom], jaxpr.eqns)
-
-    def loosened(*_: Any) -> list[Any]:
-        return _jax.evaluate(part, [*consts, *(~_jax.zeros(x.aval) for x in assumed)])
-
-    closed = _jax.trace(loosened, [var.aval for var in jaxpr.invars])
-    return Side(roles, closed.jaxpr.outvars[0], term.layout, closed)
+    return Side(roles, term.atom, term.layout, _jax.with_eqns(roles.jaxpr, eqns))
 
 
 def choose(safe: Any, fast: Callable[[], Any], exact: Callable[[], Any]) -> Any:

@@ -1,11 +1,10 @@
 """The pass: decides how each attention runs, and says why."""
 
-import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from autoprec import _jax
@@ -13,21 +12,21 @@ from autoprec._cast import marks
 from autoprec._cast.region import Site
 from autoprec._cast.values import cast, pinned
 from autoprec._facts import axes
-from autoprec._jax import AnyJaxpr, Array, Eqn
+from autoprec._formats.matmul import is_plain
+from autoprec._jax import Array, Eqn
 from autoprec._passes import fragments
-from autoprec._passes.attention import backends, finding, routes, softmax
+from autoprec._passes.attention import cudnn, finding, routes, softmax
 from autoprec._passes.attention.kernel import Kernel
-from autoprec._passes.attention.primitive import Route, attend
 from autoprec._passes.attention.roles import Roles
 from autoprec._passes.program import Program, named_jit, site_of
-from autoprec._policy import safety
-from autoprec._policy.dtypes import CASTABLE, F32, FP16, NAMES, NARROW
+from autoprec._policy.dtypes import F32, FP16, NARROW
 from autoprec._policy.policy import Policy
 
 # Under "auto", attention with fewer queries, keys or scores than these stays written out.
 SHORTEST, FEWEST_SCORES = 128, 2**18
 # So does one that cuDNN cannot take, with fewer keys than this. Blocks would move more bytes.
 LONG = 1024
+_DUPLICATE = marks.note("duplicate", "attention", "")
 
 
 class _Fused(NamedTuple):
@@ -62,13 +61,9 @@ def fuse(program: Program) -> Program:
             why = f"its scores go into a {call.primitive.name} that autocast cannot open"
             note = marks.note("declined", "attention", _written(site_of(call).policy, why))
             changed[call] = marks.scoped(call, note)
-    for last, mix, weights, values in finding.candidates(program):
+    for last, mix, weights in finding.candidates(program):
         site = site_of(last)
-        found = (
-            _wanted(site)
-            and mix not in changed
-            and finding.find(program, last, mix, weights, values)
-        )
+        found = _wanted(site) and mix not in changed and finding.find(program, last, mix, weights)
         if not found or not finding.normalises(found.eqns):
             continue
         if found.scores is None:
@@ -82,14 +77,10 @@ def fuse(program: Program) -> Program:
         if isinstance(plan, _Fused):
             scope = cut.scope("attention", plan.reason)
             changed[last] = cut.replaced(last.outvars, scope, plan.run, plan.dtype)
-            changed[found.scores] = marks.scoped(
-                found.scores, marks.note("duplicate", "attention", "")
-            )
+            changed[found.scores] = marks.scoped(found.scores, _DUPLICATE)
         elif plan:
             changed[last] = marks.scoped(last, marks.note("declined", "attention", plan))
-    return (
-        program.with_eqns([changed.get(eqn, eqn) for eqn in program.eqns]) if changed else program
-    )
+    return program.with_changed(changed)
 
 
 def _wanted(site: Site) -> bool:
@@ -119,10 +110,13 @@ def _plan(
     """Returns what becomes of an attention, or why it stays as written; None if it is none."""
     if policy.attention == "written" or not axes.has_static_shapes(fragment.jaxpr):
         return _written(policy, "its shapes are symbolic or empty")
-    matmuls = [fragment.matmul(eqn) for eqn in _dots(fragment.jaxpr)]
-    known = {i: constant.array for i, constant in constants}
-    closed = _jax.inlined(_jax.with_constants(fragment.jaxpr, known), _softmax_body)
-    roles = Roles(closed, _binder(dict(zip(map(id, _dots(closed)), matmuls, strict=True))))
+    jaxpr = _jax.split_closed(_jax.inlined(fragment.jaxpr, _softmax_body))[0]
+    fragment = fragment.with_jaxpr(jaxpr)
+    matmuls = [fragment.matmul(eqn) for eqn in jaxpr.eqns if eqn.primitive.name == "dot_general"]
+    known = {jaxpr.invars[i]: constant.array for i, constant in constants}
+    inputs = [var for var in jaxpr.invars if var not in known]
+    closed = _jax.closed_jaxpr(known, inputs, jaxpr.outvars, jaxpr.eqns)
+    roles = Roles(closed, functools.partial(fragment.bind, wide=True))
     if not roles.keys or not roles.rows:
         if 1 in matmuls[0][0].dot_sizes()[::2]:
             return "it has a single query, as in decoding"
@@ -135,17 +129,20 @@ def _plan(
     if isinstance(chosen, str):
         return chosen
     route, dtype, reason = chosen
-    narrowed = _narrowed(roles, matmuls)
 
     def run(*arrays: Array) -> list[Any]:
-        xs = enumerate(x for i, x in enumerate(arrays) if i not in known)
-        [out] = attend(route, [cast(x, narrowed[i]) if i in narrowed else x for i, x in xs])
+        # The backward pass saves these, so what only matmuls read is cast first.
+        given = zip(jaxpr.invars, arrays, fragments.operand_dtypes(fragment), strict=True)
+        xs = [x if read is None else cast(x, read) for var, x, read in given if var not in known]
+        [out] = routes.attend(route, xs)
         return [pinned(out)]
 
     return _Fused(named_jit(run, "attention"), dtype, reason)
 
 
-def _route(roles: Roles, matmuls: Sequence[Any], wanted: Any) -> tuple[Route, np.dtype, str] | str:
+def _route(
+    roles: Roles, matmuls: Sequence[Any], wanted: Any
+) -> tuple[routes.Route, np.dtype, str] | str:
     """Returns the way to run an attention, its result's dtype and the reason, or why not."""
     keys, rows = (math.prod(axis.size for axis in x) for x in (roles.keys, roles.rows))
     scores = math.prod(axis.size for axis in roles.axes)
@@ -157,7 +154,7 @@ def _route(roles: Roles, matmuls: Sequence[Any], wanted: Any) -> tuple[Route, np
     if second:  # Only weights that sum to 1 are sure not to overflow float16.
         wide = matmuls[1][0].wide_result or (second.operand_dtype == FP16 and found.obstacle)
         result = F32 if wide else second.operand_dtype
-    plain = first and first == second and first.name == NAMES[first.operand_dtype]
+    plain = first and first == second and is_plain(first)
     dtype = first.operand_dtype if plain else np.promote_types(result, F32)
     route, reason = routes.blockwise(roles, found, result), found.obstacle
     kernel: Any = None if reason else Kernel(roles, found, dtype, result)
@@ -167,46 +164,22 @@ def _route(roles: Roles, matmuls: Sequence[Any], wanted: Any) -> tuple[Route, np
             return route, result, f"blockwise, since {name} cannot take it: {reason}"
         return routes.with_own(kernel, route, wanted), result, f"{name}, as the policy asks"
 
-    if not reason and dtype not in NARROW:
-        reason = "its matmuls are not both in bf16 or both in fp16"
-    if not reason and kernel.width > backends.WIDEST:
-        reason = f"its heads have over {backends.WIDEST} features"
-    if kernel and plain:
-        whole = routes.blockwise(roles, found._replace(skips=False), result)
-        cudnn = not reason and wanted != "blockwise"
-        route = routes.with_backends(kernel, route, whole, cudnn=cudnn, insist=wanted == "cudnn")
     if wanted == "blockwise":
         return route, result, "blockwise, as the policy asks"
+    if not reason and dtype not in NARROW:
+        reason = "its matmuls are not both in bf16 or both in fp16"
+    if not reason and kernel.width > cudnn.WIDEST:
+        reason = f"its heads have over {cudnn.WIDEST} features"
     if not reason:
-        return (
-            route,
-            result,
-            "cuDNN" + " on a GPU that has it, and else blockwise" * (wanted == "auto"),
-        )
+        whole = routes.blockwise(roles, found._replace(skips=False), result)
+        route = routes.with_cudnn(kernel, route, whole, insist=wanted == "cudnn")
+        where = " on a GPU that has it, and else blockwise" * (wanted == "auto")
+        return route, result, f"cuDNN{where}"
     if wanted == "cudnn":
         raise routes.refusal(reason)
     if keys < LONG:
         return f"it is too short to gain from blocks, and cuDNN cannot take it: {reason}"
     return route, result, f"blockwise, since cuDNN cannot take it: {reason}"
-
-
-def _narrowed(roles: Roles, matmuls: Sequence[Any]) -> dict[int, Any]:
-    """Returns the dtype of each input that only matmuls read. The backward pass saves that."""
-    dtypes, others = {}, set()
-    formats = {roles.first: matmuls[0][1], roles.second: matmuls[1][1]}
-    for eqn in roles.open.eqns:
-        for atom in eqn.invars if roles.derived(eqn.outvars[0]) else ():
-            read = set() if roles.derived(atom) else roles.inputs_of(atom)
-            if format := formats.get(eqn):
-                dtypes.update(dict.fromkeys(read, format.operand_dtype))
-            else:
-                others.update(read)
-    floats = (i for i, var in enumerate(roles.open.invars) if var.aval.dtype in CASTABLE)
-    return {i: dtypes[i] for i in floats if i in dtypes.keys() - others}
-
-
-def _dots(closed: AnyJaxpr) -> list[Any]:
-    return [eqn for eqn in closed.eqns if eqn.primitive.name == "dot_general"]
 
 
 def _obstacle(roles: Roles, formats: Sequence[Any]) -> str:
@@ -218,7 +191,7 @@ def _obstacle(roles: Roles, formats: Sequence[Any]) -> str:
         eqn = (roles.flow.mixed.get(axis) or roles.flow.reduced[axis])[0]
         return f"its {eqn.primitive.name} mixes the rows of different queries"
     for format in filter(None, formats):
-        if format.operand_dtype != F32 and format.name != NAMES[format.operand_dtype]:
+        if format.operand_dtype != F32 and not is_plain(format):
             return f"its matmuls run in {format.name}, whose scales span the whole of the scores"
     for var, layout in roles.flow.layouts.items():
         spec: Any = var.aval.sharding.spec  # type: ignore[attr-defined]
@@ -235,34 +208,3 @@ def _softmax_body(eqn: Eqn) -> Any:
     body = eqn.params["call_jaxpr"] if eqn.primitive.name == _jax.CUSTOM_JVP else None
     is_softmax = body is not None and _jax.is_library(body) and finding.normalises([eqn])
     return body if is_softmax else _jax.jit_body(eqn)
-
-
-def _binder(dots: dict[int, Any]) -> axes.Bind:
-    """Returns the `Bind` that runs each dot in its format, and all else in float32."""
-
-    def bind(eqn: Eqn, *arrays: Array, **changed: Any) -> list[Any]:
-        matmul, format, mark = dots.get(id(eqn), (None, None, None))
-        scope = eqn.source_info.name_stack[:1].extend(mark or marks.REPLACED)
-        with _jax.located(None, _jax.name_stack() + scope):
-            return run(eqn, arrays, changed, matmul, format)
-
-    def run(eqn: Eqn, arrays: Any, changed: Any, matmul: Any, format: Any) -> list[Any]:
-        entry, dtypes = safety.lookup(eqn.primitive.name), [jax.typeof(x).dtype for x in arrays]
-        if format:
-            shapes = tuple(map(np.shape, arrays))
-            matmul = dataclasses.replace(
-                matmul, params=eqn.params | changed, shapes=shapes, wide_result=True
-            )
-            return [format.run(matmul, *(cast(x, format.operand_dtype) for x in arrays))]
-        if entry.kind == safety.CAST and {dtypes[0], eqn.params["new_dtype"]} <= CASTABLE:
-            return list(arrays)
-        if safety.has(eqn, softmax.MOVES):
-            return _jax.bind(eqn, arrays, **changed)
-        declared = matmul or (entry.rule == safety.KEEP and entry.kind != safety.POINTWISE)
-        operands = [
-            cast(x, var.aval.dtype if declared else F32) if dtype in CASTABLE else x
-            for x, var, dtype in zip(arrays, eqn.invars, dtypes, strict=True)
-        ]
-        return _jax.bind(eqn, operands, **changed)
-
-    return bind

@@ -6,12 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal
 
 from autoprec import _jax
 from autoprec._facts import axes, layouts, links
 from autoprec._facts.layouts import Axis, Block, Layout, Span, axes_of
-from autoprec._jax import AnyJaxpr, Array, Atom, Eqn
+from autoprec._jax import AnyJaxpr, Array, Atom, Eqn, Literal
 
 _LONG = 128
 
@@ -29,6 +28,7 @@ class Roles:
         keys: Those that come from the keys and are summed by the second dot.
         rows: Those that come from the queries and share their values, such as a group of heads.
         queries: The last long one of those that no op mixes, if there is one.
+        others: The axes that are neither keys nor queries.
     """
 
     def __init__(self, closed: AnyJaxpr, bind: axes.Bind) -> None:
@@ -54,10 +54,8 @@ class Roles:
         self.rows = [a for a in self.axes if a in own[1 - self.keys_side] and a not in shared]
         apart = filter(self.flow.keeps_apart, reversed(self.rows))
         self.queries: Any = max(apart, key=lambda axis: min(axis.size, _LONG), default=None)
-        self._variable = set(self.open.invars)
-        for eqn in self.open.eqns:
-            if not self._variable.isdisjoint(_jax.variables(eqn.invars)):
-                self._variable.update(eqn.outvars)
+        self.others = [axis for axis in self.axes if axis not in (self.queries, *self.keys)]
+        self._variable = _jax.downstream(self.open.eqns, self.open.invars)
 
     def derived(self, atom: Atom) -> bool:
         """Returns whether a value is computed from the scores."""
@@ -106,13 +104,11 @@ class Roles:
         """Keys that were repeated for a group of heads split the heads into groups and members."""
         layout = layouts.named(scores.aval.shape)
         for var in self.first.invars:
-            while not isinstance(var, Literal) and var in self.makers and self.makers[var].invars:
-                var = self.makers[var].invars[0]
+            var = _jax.origin(self.makers, var, lambda eqn: eqn.invars)
             if isinstance(var, Literal):
                 continue
-            before = axes.follow(_jax.assemble([var], [scores], self.open.eqns), var).layouts[
-                scores
-            ]
+            ops = _jax.assemble([var], [scores], self.open.eqns)
+            before = axes.follow(ops, var).layouts[scores]
             for i in range(len(self.first.params["dimension_numbers"][1][0])):
                 if len(before[i]) > 1 and before[i][-1].dim is None and len(layout[i]) == 1:
                     layout = layouts.divided(layout, layout[i][0], before[i][-1].size)
@@ -145,10 +141,8 @@ class Side:
         """
         plan = self.plan
         if xs is None:
-            plan, xs = (
-                self._planned(_jax.without_mesh(self._jaxpr)),
-                [None] * len(self._jaxpr.in_avals),
-            )
+            plan = self._planned(_jax.without_mesh(self._jaxpr))
+            xs = [None] * len(self._jaxpr.in_avals)
         block = {**block, **{a: Span(0, 1) for a in self.axes if a not in self.varying}}
         [array] = plan(xs, block, self._bind)
         held = [axis for axis in self.axes if axis in self.varying]

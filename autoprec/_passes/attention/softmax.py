@@ -8,11 +8,9 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
-from jax.extend.core import Literal
-
 from autoprec import _jax
 from autoprec._facts.layouts import Layout, axes_of
-from autoprec._jax import Atom, Eqn
+from autoprec._jax import Atom, Eqn, Literal
 from autoprec._passes.attention.roles import Roles, Side
 from autoprec._policy import safety
 from autoprec._policy.dtypes import CASTABLE
@@ -241,22 +239,19 @@ class _RoleReader:
             maker: Any = None if isinstance(atom, Literal) else self.roles.makers.get(atom)
             if maker is None or maker.primitive.name != "broadcast_in_dim":
                 return Term(kind, atom, layout, number, shows)
-            atom, layout = (
-                maker.invars[0],
-                tuple(layout[d] for d in maker.params["broadcast_dimensions"]),
-            )
+            layout = tuple(layout[d] for d in maker.params["broadcast_dimensions"])
+            atom = maker.invars[0]
 
     def number(self, atom: Atom, layout: Layout) -> float | None:
         """Returns an operand's value, if that is one constant."""
         roles = self.roles
         _, atom, layout, *_ = self._term("", atom, layout, 0)
-        while not isinstance(atom, Literal) and (maker := roles.makers.get(atom)):
-            if (
-                maker.primitive.name not in ("convert_element_type", "pvary")
-                or atom.aval.dtype not in CASTABLE
-            ):
-                break
-            atom = maker.invars[0]
+
+        def is_cast(eqn: Eqn) -> bool:
+            casts = eqn.primitive.name in ("convert_element_type", "pvary")
+            return casts and eqn.outvars[0].aval.dtype in CASTABLE
+
+        atom = _jax.origin(roles.makers, atom, is_cast)
         if isinstance(atom, Literal) and not layout:
             return float(atom.val)
         if not roles.constant(atom) or (operand := Side(roles, atom, layout)).varying:

@@ -7,13 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Var
 
 from autoprec import _jax
 from autoprec._facts import axes, links
 from autoprec._facts.expansions import SMALL
 from autoprec._facts.layouts import Axis, Layout, axes_of
-from autoprec._jax import AnyJaxpr, Aval, Eqn
+from autoprec._jax import AnyJaxpr, Aval, Eqn, Var, is_inexact
 from autoprec._policy import safety
 
 ROWS = 2048  # On each device. Fewer would read the weight more often, and more would hold more.
@@ -46,15 +45,15 @@ class Cut:
     layouts: dict[Var, Layout]
     mesh: Any
     inside: set[Var] = dataclasses.field(default_factory=set)
-    kept: list[tuple[Any, JaxprEqn | None]] = dataclasses.field(default_factory=list)
+    kept: list[tuple[Any, Eqn | None]] = dataclasses.field(default_factory=list)
     tail: list[Any] = dataclasses.field(default_factory=list)
 
-    def summed(self, var: Var, total: JaxprEqn | None) -> list[int]:
+    def summed(self, var: Var, total: Eqn | None) -> list[int]:
         """Returns the dimensions over which a chunk reduces a value before it keeps it."""
         dims = total.params["axes"] if total else ()
         return [dim for dim in dims if self.axis not in self.layouts[var][dim]]
 
-    def reduced(self, piece: Any, var: Var, total: JaxprEqn | None) -> Any:
+    def reduced(self, piece: Any, var: Var, total: Eqn | None) -> Any:
         """Returns what a chunk keeps of its piece of a value."""
         if total is None:
             return piece
@@ -63,17 +62,17 @@ class Cut:
 
     def affine(self) -> set[Var]:
         """Returns the tail's values whose derivative by what is kept does not depend on that."""
-        found = {var for var, _ in self.kept if jnp.issubdtype(var.aval.dtype, jnp.floating)}
+        found = {var for var, _ in self.kept if is_inexact(var.aval)}
         for eqn in self.tail:
             moving = [
                 i for i, x in enumerate(eqn.invars) if isinstance(x, Var) and x in self.layouts
             ]
             if all(eqn.invars[i] in found for i in moving) and is_linear(eqn, moving):
-                found.update(x for x in eqn.outvars if jnp.issubdtype(x.aval.dtype, jnp.floating))
+                found.update(x for x in eqn.outvars if is_inexact(x.aval))
         return found.difference(var for var, _ in self.kept)
 
 
-def is_linear(eqn: JaxprEqn, moving: Sequence[int]) -> bool:
+def is_linear(eqn: Eqn, moving: Sequence[int]) -> bool:
     """Returns whether an op is linear in the operands at these positions."""
     name = eqn.primitive.name
     if name in ("mul", "dot_general", "div"):
@@ -82,7 +81,7 @@ def is_linear(eqn: JaxprEqn, moving: Sequence[int]) -> bool:
     return linear or name in ("reduce_sum", "select_n")
 
 
-def choose(jaxpr: AnyJaxpr, dot: JaxprEqn, wanted: Collection[Var], weight: int) -> Cut | str:
+def choose(jaxpr: AnyJaxpr, dot: Eqn, wanted: Collection[Var], weight: int) -> Cut | str:
     """Returns the best way to cut a head, or why there is none.
 
     Args:
@@ -126,7 +125,7 @@ def _divide(
 ) -> Cut | str:
     limit, inside = dot.outvars[0].aval.size // SMALL, cut.inside
     inside.update(dot.outvars)
-    kept: dict[tuple[Var, JaxprEqn | None], None] = {}
+    kept: dict[tuple[Var, Eqn | None], None] = {}
     for eqn in _jax.needed(jaxpr.eqns, list(wanted)):
         operands: list[Any] = [x for x in _jax.variables(eqn.invars) if x in flow.layouts]
         if not operands:

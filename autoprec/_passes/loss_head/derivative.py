@@ -6,13 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from autoprec import _jax
 from autoprec._cast.region import CURRENT
-from autoprec._jax import Array, Aval
+from autoprec._cast.values import standing_in
+from autoprec._jax import Array, Aval, Primitive, Some
 from autoprec._passes.loss_head.loops import Loops
 from autoprec._policy.dtypes import F32
 
@@ -21,62 +20,47 @@ def differentiable(loops: Loops, means: Sequence[int], plain: bool) -> Callable[
     """Returns the function that runs the loops, with derivatives that never hold the logits."""
     avals, count = loops.avals, len(loops.avals)
 
-    def call(fn: Callable[..., Any], avals: Sequence[Aval], arrays: Sequence[Array]) -> list[Any]:
-        return fn(*arrays) if plain else _jax.deferred(_outside_blocks(fn), avals, arrays)
+    def deferred(fn: Callable[..., Any], avals: Sequence[Aval], **rules: Any) -> _jax.Deferred:
+        """A block cannot know which results will be read, and each would take a loop to trace."""
+
+        def outside(*arrays: Array) -> Any:
+            with CURRENT(None):  # It may be lowered in a block, whose jits are not ours to trace.
+                return fn(*arrays)
+
+        return _jax.Deferred("loss_head", outside, avals, maps_rules=False, **rules)
 
     def again(*arrays: Array) -> list[Any]:
         """Takes what the chunks kept too, so that only their derivatives need another loop."""
         arrays, kept = arrays[: -len(loops.kept_avals)], arrays[-len(loops.kept_avals) :]
         made = loops.chunks(*arrays)
-        return loops.finish(list(map(_known, made, kept)), arrays)
+        return loops.finish(list(map(standing_in, kept, made)), arrays)
 
-    def jvp(arrays: Sequence[Array], dots: dict[int, Any]) -> tuple[list[Any], list[Any]]:
+    def jvp(arrays: Sequence[Array], dots: Some) -> tuple[list[Array], Some]:
         types = [jax.typeof(arrays[i]).to_ct_aval() for i in dots]
         # Under shard_map, a gradient that is summed over devices cannot wait for their cotangents.
         fused = [i for i in means if all(aval.mat == avals[i].mat for aval in types)]
         forward = functools.partial(loops.with_gradients, fused, list(dots))
-        found = call(forward, [*avals, *loops.kept_avals, *types * len(fused)], arrays)
+        made = [*avals, *loops.kept_avals, *types * len(fused)]
+        found = (forward if plain else deferred(forward, made))(*arrays)
         split = count + len(loops.kept_avals)
         operands, grads = [*arrays, *found[count:split]], iter(found[split:])
         if plain:
             tangents = _jax.pushed(again, operands, dots)[1]
         else:
-            tangents = _jax.deferred_tangents(_outside_blocks(again), avals, operands, dots)
+            tangents = deferred(again, avals).tangents(operands, dots)
         for index in fused:
             tangents[index] = _inner_product([next(grads) for _ in dots], list(dots.values()))
         # Otherwise a rule that closes over a `stop_gradient` would be taken to need its gradient.
         moved = loops.moved(list(dots))
-        zeros = (SymbolicZero(aval.to_tangent_aval()) for aval in avals)
-        each = zip(loops.wanted, tangents, zeros, strict=True)
-        return found[:count], [x if var in moved else zero for var, x, zero in each]
+        return found[:count], {i: tangents[i] for i, x in enumerate(loops.wanted) if x in moved}
 
-    if not plain:
-        return lambda *xs: _jax.deferred(_outside_blocks(loops.values), avals, xs, jvp)
+    def rule(xs: Sequence[Array], dots: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        out, moved = jvp(xs, _jax.nonzero(dots))
+        return out, _jax.swapped(list(map(_jax.no_tangent, out)), moved)
+
     function = jax.custom_jvp(loops.values)
-    function.defjvp(
-        lambda xs, dots: jvp(xs, {i: x for i, x in enumerate(dots) if type(x) is not SymbolicZero}),
-        symbolic_zeros=True,
-    )
-    return function
-
-
-@jax.custom_jvp
-def _known(value: Any, copy: Any) -> Any:
-    """Returns `copy` with the tangent of `value`, which is then never computed."""
-    return copy
-
-
-_known.defjvp(lambda xs, dots: (xs[1], dots[0]))
-
-
-def _outside_blocks(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """A program may be lowered inside a block, whose traces of jits are not ours to fill."""
-
-    def outside(*arrays: Array) -> Any:
-        with CURRENT(None):
-            return fn(*arrays)
-
-    return outside
+    function.defjvp(rule, symbolic_zeros=True)
+    return function if plain else deferred(loops.values, avals, jvp=jvp)
 
 
 @jax.jit

@@ -4,12 +4,11 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Var
 
 from autoprec import _jax
 from autoprec._facts import summaries
 from autoprec._facts.expansions import SMALL
-from autoprec._jax import Atom, Eqn, size_of
+from autoprec._jax import Atom, Eqn, Var, size_of
 from autoprec._passes.fragments import may_hold
 from autoprec._passes.loss_head.cuts import is_linear
 from autoprec._passes.program import Program, site_of
@@ -147,11 +146,9 @@ def with_sides(program: Program, head: Head) -> list[Eqn]:
             if all(x in light or not head.is_large(x) for x in atoms) and (whole or integers):
                 light.update(eqn.outvars)
     read = (x for eqn in head.eqns[1:] for x in _jax.variables(eqn.invars))
-    pending = [x for x in read if x not in teachers or head.is_large(x)]
-    while pending:
-        if (var := pending.pop()) in light and (eqn := program.makers[var]) not in eqns:
-            eqns.add(eqn)
-            pending += [] if summaries.is_product(eqn) else _jax.variables(eqn.invars)
+    read = (x for x in read if x not in teachers or head.is_large(x))
+    light.difference_update(var for eqn in eqns for var in eqn.outvars)
+    eqns.update(program.behind([*read], light.__contains__, lambda x: not summaries.is_product(x)))
     return sorted(eqns, key=program.order.__getitem__)
 
 

@@ -7,18 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, Var
 
 from autoprec import _jax
+from autoprec._cast.trees import widen
 from autoprec._cast.values import cast
 from autoprec._facts import axes
 from autoprec._facts.layouts import Axis, Layout, Span, axes_of, only, shape_of
-from autoprec._jax import AnyJaxpr, Array, Aval
+from autoprec._jax import AnyJaxpr, Array, Aval, Eqn, Literal, Some, Var
 from autoprec._passes.loss_head import spellings
 from autoprec._passes.loss_head.cuts import Cut
 from autoprec._policy.dtypes import CASTABLE, F32
-
-Some = dict[int, Any]  # Some arrays of a list, by position.
 
 
 class _Weight(NamedTuple):
@@ -30,7 +28,7 @@ class _Weight(NamedTuple):
 
 
 class _ChunkPlan(axes.Plan):
-    def _step(self, eqn: JaxprEqn, layout: Layout) -> Any:
+    def _step(self, eqn: Eqn, layout: Layout) -> Any:
         """An iota over the rows is a source, since a chunk's rows are not a stretch of them."""
         counts = eqn.primitive.name == "iota" and axes_of([layout[eqn.params["dimension"]]])
         return None if counts else super()._step(eqn, layout)
@@ -52,7 +50,7 @@ class Loops:
         cut: Cut,
         wanted: Sequence[Var],
         bind: axes.Bind,
-        dots: Mapping[JaxprEqn, tuple[np.dtype, np.dtype]],
+        dots: Mapping[Eqn, tuple[np.dtype, np.dtype]],
     ) -> None:
         """`dots` has each head's operand dtype, and that in which devices sum its gradient."""
         self._jaxpr, self._cut, self.wanted, self._bind = jaxpr, cut, wanted, bind
@@ -104,7 +102,7 @@ class Loops:
                 for x in eqn.invars
             )
             env.update(zip(eqn.outvars, self._bind(eqn, *operands), strict=True))
-        return [_wide(env[var]) for var in self.wanted]
+        return widen([env[var] for var in self.wanted])
 
     def with_gradients(self, means: Sequence[int], moving: list[int], *arrays: Array) -> list[Any]:
         """Returns the results, what was kept, and the gradient of each result in `means`.
@@ -113,7 +111,7 @@ class Loops:
         row's cotangent is known before the loop, and one pass gives everything.
         """
         inputs = {i: arrays[i] for i in moving}
-        sources, unprepare = jax.vjp(_jax.of_some(self._prepare, arrays), inputs)
+        sources, unprepare = _jax.pulled(self._prepare, arrays, moving)
         chunk, smooth = self._chunk_given(sources), self.moved(moving)
         moved = [i for i, (var, _) in enumerate(self._plan.sources) if var in smooth]
         blank = list(map(_jax.zeros, self.kept_avals))
@@ -167,12 +165,8 @@ class Loops:
     def moved(self, moving: Sequence[int]) -> set[Var]:
         """Returns the values that have a derivative by the inputs in `moving`."""
         found = {self._jaxpr.invars[i] for i in moving}
-        for eqn in self._jaxpr.eqns:
-            if eqn.primitive.name != "stop_gradient" and found.intersection(
-                _jax.variables(eqn.invars)
-            ):
-                found.update(x for x in eqn.outvars if jnp.issubdtype(x.aval.dtype, jnp.inexact))
-        return found
+        smooth = (eqn for eqn in self._jaxpr.eqns if eqn.primitive.name != "stop_gradient")
+        return _jax.downstream(smooth, found, _jax.is_inexact)
 
     def _prepare(self, *arrays: Array) -> list[Any]:
         """Returns the sources: stacks of chunks, or in float32, since their gradients are sums."""
@@ -181,10 +175,10 @@ class Loops:
             array, operand = sources[i], self._operands.get(i)
             if operand and (self._stacked[i] or operand.reduce_dtype == operand.dtype):
                 array = cast(array, operand.dtype)
-            stacked = self._stacked[i]
-            sources[i] = (
-                self._split(array, layout, "edge") if stacked else _wide(self._pin(i, array))
-            )
+            if self._stacked[i]:
+                sources[i] = self._split(array, layout, "edge")
+            else:
+                sources[i] = widen(self._pin(i, array))
         return sources
 
     def _pin(self, index: int, array: Array) -> Any:
@@ -212,7 +206,7 @@ class Loops:
         def chunk(*pieces: Array) -> list[Any]:
             given = {i: _read_as(self._pin(i, pieces[i]), x) for i, x in weights.items()}
             bind = spellings.picking(self._bind, cut.inside)
-            out = list(map(_wide, self._plan.run(_jax.swapped(pieces, given), self._block, bind)))
+            out = widen(self._plan.run(_jax.swapped(pieces, given), self._block, bind))
             return [cut.reduced(x, *pair) for x, pair in zip(out, cut.kept, strict=True)]
 
         return chunk
@@ -255,10 +249,6 @@ def _spread(layout: Layout, axis: Axis) -> tuple[list[int], int, list[int]]:
     parts = [part for dim in layout for part in dim or (Axis(None, 1),)]
     sizes, at = [part.size for part in parts], parts.index(axis)
     return sizes[:at], sizes[at], sizes[at + 1 :]
-
-
-def _wide(array: Array) -> Any:
-    return cast(array, F32) if jax.typeof(array).dtype in CASTABLE else array
 
 
 def _stored(aval: Aval) -> Any:

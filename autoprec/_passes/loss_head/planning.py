@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Var
 
 from autoprec import _jax
 from autoprec._cast import marks
 from autoprec._facts import axes, summaries
 from autoprec._formats.quantized import is_delayed
-from autoprec._jax import AnyJaxpr, Array, Eqn
+from autoprec._jax import AnyJaxpr, Array, Eqn, Var
 from autoprec._passes import fragments
 from autoprec._passes.fragments import Fragment
 from autoprec._passes.loss_head import cuts, finding, spellings
@@ -40,12 +39,8 @@ def chunk(program: Program) -> Program:
         likely = finding.is_wide(program, head.dot, 8) and not finding.obstacle(head.dot)
         if reason and (head.is_scored or (likely and not head.is_layer)):
             notes[logits] = marks.note("declined", NAME, reason)
-    if not notes:
-        return program
-    makers = {program.maker(logits): note for logits, note in notes.items()}
-    return program.with_eqns(
-        [marks.scoped(e, makers[e]) if e in makers else e for e in program.eqns]
-    )
+    left = ((program.maker(logits), note) for logits, note in notes.items())
+    return program.with_changed({eqn: marks.scoped(eqn, note) for eqn, note in left if eqn})
 
 
 def _chunked(program: Program, logits: Var) -> Program | str:
@@ -189,11 +184,6 @@ def _plan(fragment: Fragment, head: int, with_logits: bool) -> tuple[Callable[..
 
 def _dots(jaxpr: AnyJaxpr) -> list[Eqn]:
     """Returns the dots that make logits, which are those with no other dot behind them."""
-    dots, later = [], set[Var]()
-    for eqn in jaxpr.eqns:
-        if not later.isdisjoint(_jax.variables(eqn.invars)):
-            later.update(eqn.outvars)
-        elif summaries.is_product(eqn):
-            dots.append(eqn)
-            later.update(eqn.outvars)
-    return dots
+    dots = list(filter(summaries.is_product, jaxpr.eqns))
+    later = _jax.downstream(jaxpr.eqns, (dot.outvars[0] for dot in dots))
+    return [dot for dot in dots if later.isdisjoint(_jax.variables(dot.invars))]

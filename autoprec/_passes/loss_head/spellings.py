@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, Var
 
 from autoprec import _jax
 from autoprec._facts import axes, links
 from autoprec._facts.expansions import SMALL
 from autoprec._facts.layouts import Span, shape_of
-from autoprec._jax import AnyJaxpr, Array, Atom, Eqn
+from autoprec._jax import AnyJaxpr, Array, Atom, Eqn, Literal, Var
 
 _PASS_ON = ("convert_element_type", "pvary")
 
@@ -47,22 +46,22 @@ def with_rows_sliced_first(jaxpr: AnyJaxpr, logits: Any) -> Any:
     return None
 
 
-def _in_place(eqn: JaxprEqn, *arrays: Array, **changed: Any) -> list[Any]:
+def _in_place(eqn: Eqn, *arrays: Array, **changed: Any) -> list[Any]:
     with _jax.located(eqn.source_info.traceback, eqn.source_info.name_stack):
         return _jax.bind(eqn, arrays, **changed)
 
 
-def _replaced(jaxpr: AnyJaxpr, old: JaxprEqn, new: Callable[[Sequence[Any]], list[Any]]) -> Any:
+def _replaced(jaxpr: AnyJaxpr, old: Eqn, new: Callable[[Sequence[Any]], list[Any]]) -> Any:
     def run(*xs: Array) -> list[Any]:
         once = functools.cache(lambda: new(xs))  # The program may take the same slice twice.
 
-        def apply(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+        def apply(eqn: Eqn, args: list[Any]) -> list[Any]:
             same = eqn.primitive is old.primitive and eqn.invars[0] is old.invars[0]
             return once() if same and eqn.params == old.params else _jax.bind(eqn, args)
 
         return _jax.evaluate(jaxpr, xs, apply)
 
-    return _jax.split_closed(_jax.inlined(_jax.trace(run, [x.aval for x in jaxpr.invars])))[0]
+    return _jax.flat(run, [x.aval for x in jaxpr.invars])
 
 
 def with_batched_gathers(jaxpr: AnyJaxpr) -> Any:
@@ -72,7 +71,7 @@ def with_batched_gathers(jaxpr: AnyJaxpr) -> Any:
     return jaxpr.replace(eqns=_jax.needed(eqns, jaxpr.outvars))
 
 
-def _batched(eqn: Eqn, known: Mapping[Var, JaxprEqn]) -> JaxprEqn:
+def _batched(eqn: Eqn, known: Mapping[Var, Eqn]) -> Eqn:
     (operand, indices), numbers = eqn.invars, eqn.params["dimension_numbers"]
     maker = known.get(indices) if isinstance(indices, Var) else None
     shape, result = operand.aval.shape, eqn.outvars[0].aval.shape
@@ -98,7 +97,7 @@ def _batched(eqn: Eqn, known: Mapping[Var, JaxprEqn]) -> JaxprEqn:
     return eqn
 
 
-def _counts_along(atom: Atom, known: Mapping[Var, JaxprEqn]) -> int | None:
+def _counts_along(atom: Atom, known: Mapping[Var, Eqn]) -> int | None:
     """Returns the dimension along which some indices are 0, 1, 2..., if they are an `arange`."""
     eqn = known.get(atom) if isinstance(atom, Var) else None
     if eqn is None or atom.aval.dtype.kind not in "iu" or atom.aval.dtype.itemsize < 4:
@@ -117,11 +116,9 @@ def _counts_along(atom: Atom, known: Mapping[Var, JaxprEqn]) -> int | None:
     return _counts_along(eqn.invars[0], known) if name in _PASS_ON else None
 
 
-def _is_zero(atom: Atom, known: Mapping[Var, JaxprEqn]) -> bool:
-    if isinstance(atom, Literal):
-        return not np.any(atom.val)
-    eqn = known.get(atom)
-    return eqn is not None and eqn.primitive.name in _PASS_ON and _is_zero(eqn.invars[0], known)
+def _is_zero(atom: Atom, known: Mapping[Var, Eqn]) -> bool:
+    atom = _jax.origin(known, atom, lambda eqn: eqn.primitive.name in _PASS_ON)
+    return isinstance(atom, Literal) and not np.any(atom.val)
 
 
 def _picks_one_a_row(eqn: Eqn) -> bool:
@@ -150,7 +147,7 @@ def picking(bind: axes.Bind, logits: Collection[Var]) -> axes.Bind:
     A gather's derivative is a scatter into zeros as large as the logits, so it becomes a mask. And
     it moves ahead of any shift of whole rows, as in `log_softmax`, which saves a pass over them.
     """
-    shifts: dict[int, tuple[Any, JaxprEqn, Sequence[Any]]] = {}
+    shifts: dict[int, tuple[Any, Eqn, Sequence[Any]]] = {}
 
     def picked(array: Array, indices: Any, dim: int) -> Any:
         if id(array) in shifts:
@@ -163,7 +160,7 @@ def picking(bind: axes.Bind, logits: Collection[Var]) -> axes.Bind:
                 return bind(eqn, picked(before, indices, dim), shift)[0]
         return _masked(dim, array.astype(jnp.promote_types(array.dtype, np.float32)), indices)
 
-    def bound(eqn: JaxprEqn, *arrays: Array, **changed: Any) -> list[Any]:
+    def bound(eqn: Eqn, *arrays: Array, **changed: Any) -> list[Any]:
         if not _picks_one_a_row(eqn) or eqn.invars[0] not in logits:
             results = bind(eqn, *arrays, **changed)
             if eqn.primitive.name in ("add", "sub") and np.ndim(arrays[0]):

@@ -13,12 +13,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.extend.core import Var
 
 from autoprec import _jax
 from autoprec._cast.region import Site
 from autoprec._facts import summaries
-from autoprec._jax import Atom, Eqn, dtype_of, size_of
+from autoprec._jax import Atom, Eqn, Var, dtype_of, size_of
 from autoprec._passes import fragments
 from autoprec._passes.program import Program, is_cheap, replacement_p, site_of
 from autoprec._passes.recompute import narrowing, plans, rebuilding
@@ -216,12 +215,8 @@ class _Chains:
         return False
 
     def _cut(self, results: Sequence[Var]) -> fragments.Fragment:
-        program, pending, eqns = self._program, list(results), set[Eqn]()
-        while pending:
-            if (var := pending.pop()) in self._links and (eqn := program.makers[var]) not in eqns:
-                eqns.add(eqn)
-                pending += _jax.variables(eqn.invars)
-        return fragments.cut(program, sorted(eqns, key=program.order.__getitem__), results)
+        eqns = self._program.behind(results, self._links.__contains__)
+        return fragments.cut(self._program, eqns, results)
 
     def _count(self, found: fragments.Fragment) -> None:
         inside = [var for eqn in found.written.eqns for var in eqn.outvars if var in self._links]

@@ -12,13 +12,11 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from autoprec import _jax
 from autoprec._cast import marks
-from autoprec._cast.values import cast, rounded
-from autoprec._jax import Array, DType, Eqn, size_of
+from autoprec._cast.values import cast, rounded, standing_in
+from autoprec._jax import Array, DType, Eqn, Jaxpr, Var, size_of
 from autoprec._passes.recompute import keeping, peepholes, relu
 from autoprec._policy import safety
 from autoprec._policy.dtypes import FP16, NARROW
@@ -47,13 +45,12 @@ class Chain:
         size = size_of(self.jaxpr.outvars[0].aval)
         if any(size_of(var.aval) >= size for var in kept.exact):
             return None
-        norm = any(keeping.is_statistic(eqn) for eqn in self.jaxpr.eqns)
-        extremes = keeping.has_extremes(self.jaxpr)
-        return kept if norm and not extremes else None
+        norm = any(map(keeping.is_statistic, self.jaxpr.eqns))
+        return kept if norm and not keeping.has_extremes(self.jaxpr) else None
 
 
 def recomputing(chain: Chain, rebuilding: keeping.Kept | None) -> Callable[..., Any]:
-    """Returns `Plan.run` for a chain."""
+    """Returns the function that runs a chain, and gives what else `rebuilding` needs."""
     count = len(chain.jaxpr.outvars)
     extra = [*rebuilding.exact, *rebuilding.statistics] if rebuilding else []
     jaxpr = _jax.assemble(chain.jaxpr.invars, [*chain.jaxpr.outvars, *extra], chain.jaxpr.eqns)
@@ -71,14 +68,13 @@ def recomputing(chain: Chain, rebuilding: keeping.Kept | None) -> Callable[..., 
         return arranged(_jax.evaluate(jaxpr, arrays), narrow)
 
     def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Any, Any]:
-        moving = [i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)]
+        moving = _jax.nonzero(tangents)
         # A frozen layer's result has no derivative to be `pinned` in.
         frozen = [made and i not in moving for i, made in enumerate(chain.products)]
         primals = [rounded(x) if pin else x for x, pin in zip(primals, frozen, strict=True)]
         edited = peepholes.edited(jaxpr, chain.products, chain.dtype)
-        both = _jax.linearized(edited, [var.aval for var in jaxpr.invars], moving)
-        both, tangents = _jax.split_closed(both)[0], [tangents[i] for i in moving]
-        values, operand, dots = _differentiate(chain, both, primals, tangents)
+        both = _jax.linearized(edited, [var.aval for var in jaxpr.invars], list(moving))
+        values, operand, dots = _differentiate(chain, both, primals, list(moving.values()))
 
         def narrow_dot(dot: Eqn) -> Any:
             # This keeps XLA from widening a matmul's gradient before it transposes or stores it.
@@ -88,9 +84,7 @@ def recomputing(chain: Chain, rebuilding: keeping.Kept | None) -> Callable[..., 
         behind = _jax.needed(both.eqns, both.outvars[len(values) :])
         atoms = [*both.outvars, *(x for eqn in behind for x in eqn.invars)]
         if set(read).isdisjoint(_jax.variables(atoms)):  # As after a `stop_gradient`.
-            return results, jax.tree.map(
-                lambda x: SymbolicZero(jax.typeof(x).to_tangent_aval()), results
-            )
+            return results, jax.tree.map(_jax.no_tangent, results)
         return results, arranged(dots, narrow_dot)
 
     recomputed.defjvp(jvp, symbolic_zeros=True)
@@ -118,9 +112,7 @@ def _differentiate(
     with jax.named_scope(marks.RESTORE):
         operand = values[0] if chain.dtype is None else cast(values[0], chain.dtype)
         if masks and (signed or chain.dtype == FP16):
-            operand = peepholes.standing_in(
-                relu.encoded(values[0], values[-1], chain.dtype, signed), operand
-            )
+            operand = standing_in(relu.encoded(values[0], values[-1], chain.dtype, signed), operand)
 
     def tangent(arrays: Any, given: Any, result: Any) -> list[Any]:
         given = dict(zip(saved, given, strict=True))
@@ -143,18 +135,19 @@ def _compares_with_zero(makers: relu.Makers, mask: Var, x: Var) -> bool:
     return relu.at(makers, others[0], {}) == 0
 
 
-def _with_direct_masks(jaxpr: Jaxpr) -> list[JaxprEqn]:
+def _with_direct_masks(jaxpr: Jaxpr) -> list[Eqn]:
     """Returns the ops with `a >= b` in place of `a == max(a, b)`, which a rounding would break."""
     makers: relu.Makers = _jax.makers(jaxpr)
 
     def same(a: Any, b: Any) -> bool:
-        while isinstance(a, Var) and a in makers and makers[a].primitive is lax.broadcast_in_dim_p:
-            if a is b or makers[a].invars[0].aval.shape:
-                break
-            a = makers[a].invars[0]
+        def spreads(eqn: Eqn) -> bool:
+            is_scalar = eqn.primitive is lax.broadcast_in_dim_p and not eqn.invars[0].aval.shape
+            return is_scalar and eqn.outvars[0] is not b
+
+        a = _jax.origin(makers, a, spreads)
         return a is b or (not isinstance(a, Var) and not isinstance(b, Var) and a.val == b.val)
 
-    def direct(eqn: JaxprEqn) -> JaxprEqn:
+    def direct(eqn: Eqn) -> Eqn:
         if eqn.primitive is lax.eq_p and isinstance(eqn.invars[1], Var):
             a, made = eqn.invars[0], makers.get(eqn.invars[1])
             order = made and {lax.max_p: lax.ge_p, lax.min_p: lax.le_p}.get(made.primitive)

@@ -13,11 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from autoprec import _jax
 from autoprec._cast.values import cast
-from autoprec._jax import Array, Atom, Eqn, dtype_of, size_of
+from autoprec._jax import Array, Atom, Eqn, Jaxpr, Literal, Var, dtype_of, size_of
 from autoprec._policy import safety
 from autoprec._policy.dtypes import CASTABLE, NARROW
 
@@ -61,7 +60,7 @@ class Kept:
         if not any(var in after and size_of(var.aval) >= largest for var in self.exact):
             return _jax.evaluate(jaxpr, arrays)
 
-        def apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        def apply(eqn: Eqn, operands: list[Any]) -> list[Any]:
             pairs = zip(eqn.outvars, _jax.bind(eqn, operands), strict=True)
             large = {var for var in eqn.outvars if var in shared and size_of(var.aval) >= largest}
             return [hidden(x) if var in large else x for var, x in pairs]
@@ -119,7 +118,7 @@ def choose(jaxpr: Jaxpr, dtypes: Sequence[Any]) -> Kept:
         """Whether the backward pass reads the large inputs behind `var` anyway."""
         return all(x in live or size_of(x.aval) * SHRINKS <= largest for x in behind[var])
 
-    def is_threshold(eqn: JaxprEqn) -> bool:
+    def is_threshold(eqn: Eqn) -> bool:
         constant = any(isinstance(x, Literal) or not behind[x] for x in eqn.invars)
         return constant and safety.has(eqn, safety.COMPARES)
 
@@ -161,7 +160,7 @@ def is_statistic(eqn: Eqn) -> bool:
     return math.prod(size_of(eqn.invars[0].aval.shape[a]) for a in eqn.params["axes"]) >= SHRINKS
 
 
-def _near_pole(eqn: JaxprEqn, makers: Mapping[Var, JaxprEqn]) -> list[Var]:
+def _near_pole(eqn: Eqn, makers: Mapping[Var, Eqn]) -> list[Var]:
     """Returns the operands that a rounding could push onto a pole, or out of the op's domain."""
     name = eqn.primitive.name
     if safety.has(eqn, safety.POLE):
@@ -177,7 +176,7 @@ def _near_pole(eqn: JaxprEqn, makers: Mapping[Var, JaxprEqn]) -> list[Var]:
 _ANY, _NOT_NEGATIVE, _POSITIVE = range(3)
 
 
-def _floor(makers: Mapping[Var, JaxprEqn], atom: Atom, depth: int = 8) -> int:
+def _floor(makers: Mapping[Var, Eqn], atom: Atom, depth: int = 8) -> int:
     """Returns what is known of a value's sign by the way that it is made."""
     if isinstance(atom, Literal):
         return _POSITIVE if atom.val > 0 else _NOT_NEGATIVE if atom.val == 0 else _ANY

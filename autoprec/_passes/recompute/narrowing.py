@@ -10,14 +10,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
 
 from autoprec import _jax
 from autoprec._cast.caster import Caster
 from autoprec._cast.op import Op
 from autoprec._cast.values import Value, pinned
 from autoprec._facts.pasts import Past
-from autoprec._jax import Array, dtype_of
+from autoprec._jax import Array, Eqn, dtype_of
 from autoprec._passes.fragments import Fragment
 from autoprec._passes.program import Replacement, replacement, site_of
 from autoprec._policy import safety
@@ -28,12 +27,12 @@ _DECIDES = safety.COMPARES | safety.JUMPS | safety.PICKS
 
 
 @_jax.cache
-def narrowable(fragment: Fragment) -> set[JaxprEqn]:
+def narrowable(fragment: Fragment) -> set[Eqn]:
     """Returns the safe ops that lead to no sensitive maths or decision, and follow no reduction."""
     jaxpr = fragment.jaxpr
     entries = {eqn: fragment.op(eqn).entry for eqn in jaxpr.eqns}
     active = {var for var, x in zip(jaxpr.invars, fragment.pasts, strict=True) if x.activation}
-    after, before, found = set[Any](), set[Any](), set[JaxprEqn]()
+    after, before, found = set[Any](), set[Any](), set[Eqn]()
     for eqn, entry in entries.items():
         operands = _jax.variables(eqn.invars)
         if not active.isdisjoint(operands):
@@ -49,10 +48,10 @@ def narrowable(fragment: Fragment) -> set[JaxprEqn]:
     return {eqn for eqn in found if dtype_of(eqn.outvars[0].aval) in CASTABLE}
 
 
-def run(fragment: Fragment, narrow: set[JaxprEqn], dtype: np.dtype, *arrays: Array) -> list[Any]:
+def run(fragment: Fragment, narrow: set[Eqn], dtype: np.dtype, *arrays: Array) -> list[Any]:
     """Returns the fragment's results as they are computed, with the ops in `narrow` in `dtype`."""
 
-    def apply(eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    def apply(eqn: Eqn, operands: list[Value]) -> list[Value]:
         op = fragment.op(eqn, operands)
         if eqn not in narrow:
             return fragment.caster.bind(op)
@@ -66,7 +65,7 @@ def run(fragment: Fragment, narrow: set[JaxprEqn], dtype: np.dtype, *arrays: Arr
     return [value.data for value in _jax.evaluate(fragment.jaxpr, inputs, apply, constant=Value)]
 
 
-def residual_sum(caster: Caster, add: JaxprEqn, dtype: np.dtype) -> JaxprEqn:
+def residual_sum(caster: Caster, add: Eqn, dtype: np.dtype) -> Eqn:
     """Returns the equation that runs a sum of two layers' results in `dtype`."""
     site, entry = site_of(add), safety.lookup("add", site_of(add).policy.ops)
 

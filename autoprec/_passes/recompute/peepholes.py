@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from autoprec import _jax
 from autoprec._cast import marks
-from autoprec._cast.values import cast
-from autoprec._jax import AnyJaxpr, Array, Atom, DType, Params, size_of
+from autoprec._cast.values import cast, rounded, standing_in
+from autoprec._jax import AnyJaxpr, Array, Atom, DType, Eqn, Jaxpr, Params, Var, size_of
 from autoprec._passes.recompute import relu
 from autoprec._policy import safety
 from autoprec._policy.dtypes import F32, NARROW
@@ -54,7 +53,7 @@ def _run(jaxpr: Jaxpr, edits: Mapping[Var, tuple[marks.Note, Edit]], *arrays: Ar
                 env[var] = edits[var][1](env)
         return env[var]
 
-    def apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    def apply(eqn: Eqn, operands: list[Any]) -> list[Any]:
         return list(map(store, eqn.outvars, _jax.bind(eqn, operands)))
 
     return _jax.evaluate(jaxpr, list(map(store, jaxpr.invars, arrays)), apply)
@@ -66,25 +65,21 @@ def narrow_bias_gradient(jaxpr: AnyJaxpr, products: Sequence[bool], dtype: DType
     results = [v for v, is_product in zip(jaxpr.invars, products, strict=True) if is_product]
 
     def before(kind: str, atom: Atom) -> Any:
-        while isinstance(atom, Var) and atom in makers:
-            if safety.kind_of(makers[atom]) != kind:
-                break
-            atom = makers[atom].invars[0]
-        return atom
+        return _jax.origin(makers, atom, lambda eqn: safety.kind_of(eqn) == kind)
 
     for eqn in jaxpr.eqns if dtype in NARROW else ():
         if eqn.primitive is lax.add_p and eqn.outvars[0].aval.dtype == F32:
             for product, bias in eqn.invars, eqn.invars[::-1]:
                 small = 1 < size_of(before(safety.REPEAT, bias).aval) < size_of(product.aval)
                 if small and any(before(safety.CAST, product) is var for var in results):
-                    yield _rounded(eqn.outvars[0], dtype)
+                    yield _rounding_gradient(eqn.outvars[0], dtype)
 
 
 @peephole("a ReLU passes on its matmul's 16-bit gradient, so XLA stores half as much")
 def narrow_relu_gradient(jaxpr: AnyJaxpr, products: Sequence[bool], dtype: DType) -> Edits:
     x = relu.operand(_jax.makers(jaxpr), jaxpr.outvars[0], dtype) if dtype in NARROW else None
     if x is not None and x.aval.shape and x.aval.dtype == F32:
-        yield _rounded(x, dtype)  # Exact, unless a skip connection adds to the gradient.
+        yield _rounding_gradient(x, dtype)  # Exact, unless a skip connection adds to the gradient.
 
 
 @peephole("in (x - mean) * gain, the mean's gradient shares its sum with a bias's")
@@ -99,11 +94,8 @@ def shared_mean_gradient(jaxpr: AnyJaxpr, products: Sequence[bool], dtype: DType
             if made and made.primitive is lax.sub_p and len(readers[difference]) == 1:
                 x, mean = made.invars
                 small = mean.aval.shape not in ((), x.aval.shape)
-                if (
-                    small
-                    and mean.aval == gain.aval
-                    and x.aval == difference.aval == eqn.outvars[0].aval
-                ):
+                alike = x.aval == difference.aval == eqn.outvars[0].aval
+                if small and alike and mean.aval == gain.aval:
                     yield eqn.outvars[0], functools.partial(_centred, (difference, x, mean, gain))
 
 
@@ -130,15 +122,14 @@ def pool_before_relu(jaxpr: Jaxpr) -> Jaxpr:
                 edits[eqn.outvars[0]] = _POOL_FIRST, edit
     if not edits:
         return jaxpr
-    traced = _jax.trace(functools.partial(_run, jaxpr, edits), [var.aval for var in jaxpr.invars])
-    return _jax.split_closed(_jax.inlined(traced))[0]
+    return _jax.flat(functools.partial(_run, jaxpr, edits), [var.aval for var in jaxpr.invars])
 
 
-def _pooled(pool: JaxprEqn, x: Var, env: Mapping[Any, Any]) -> Any:
+def _pooled(pool: Eqn, x: Var, env: Mapping[Any, Any]) -> Any:
     return jax.nn.relu(*_jax.bind(pool, [env[x]]))
 
 
-def _picked(pool: JaxprEqn, ops: Jaxpr, passes_nan: bool, env: Mapping[Any, Any]) -> Any:
+def _picked(pool: Eqn, ops: Jaxpr, passes_nan: bool, env: Mapping[Any, Any]) -> Any:
     """Runs the ReLU as written, on the element that the pool would have picked after it.
 
     Where all are zero that is the first, and its gradient depends on whether it was negative.
@@ -149,7 +140,7 @@ def _picked(pool: JaxprEqn, ops: Jaxpr, passes_nan: bool, env: Mapping[Any, Any]
     key = jnp.where(jnp.isnan(x), np.inf, key) if passes_nan else key
     picked = lax.select_and_gather_add_p.bind(x, key, select_prim=lax.ge_p, **pool.params)
 
-    def smaller(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    def smaller(eqn: Eqn, operands: list[Any]) -> list[Any]:
         shape = {"shape": picked.shape} if "shape" in eqn.params else {}
         return _jax.bind(eqn, operands, **shape)
 
@@ -163,7 +154,7 @@ def _has_no_empty_window(params: Params) -> bool:
     return dense and all(max(padding) < size for padding, size in sizes)
 
 
-def _rounded(var: Var, dtype: np.dtype) -> tuple[Var, Edit]:
+def _rounding_gradient(var: Var, dtype: np.dtype) -> tuple[Var, Edit]:
     return var, lambda env: _with_rounded_gradient(dtype, env[var])
 
 
@@ -171,17 +162,6 @@ def _centred(variables: Sequence[Var], env: Mapping[Any, Any]) -> Any:
     """Autodiff would make another pass for `-sum(g * gain)`, where `-gain * sum(g)` will do."""
     difference, x, mean, gain = (env[var] for var in variables)
     return _with_mean_gradient(lax.mul(standing_in(difference, x), gain), mean, gain)
-
-
-@jax.custom_jvp
-def standing_in(value: Any, array: Array) -> Any:
-    """Returns `value` with the derivative of `array`."""
-    return value
-
-
-@standing_in.defjvp
-def _standing_in_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
-    return primals[0], tangents[1]
 
 
 @jax.custom_jvp
@@ -203,6 +183,4 @@ def _with_rounded_gradient(dtype: np.dtype, array: Array) -> Any:
 @_with_rounded_gradient.defjvp
 def _with_rounded_gradient_jvp(dtype: np.dtype, primals: Any, tangents: Any) -> tuple[Any, Any]:
     # XLA removes a bare pair of casts.
-    info = jnp.finfo(dtype)
-    rounded = lax.reduce_precision(cast(tangents[0], dtype), info.nexp, info.nmant)
-    return primals[0], cast(rounded, primals[0].dtype)
+    return primals[0], cast(rounded(cast(tangents[0], dtype)), primals[0].dtype)

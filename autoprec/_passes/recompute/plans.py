@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Var
 
 from autoprec import _jax
 from autoprec._cast import marks
 from autoprec._cast.values import Value, cast
-from autoprec._jax import Array, Eqn
+from autoprec._jax import Array, Eqn, Var
 from autoprec._passes.fragments import Fragment
 from autoprec._passes.program import Replacement, in_rewrite, named_jit, replacement
 from autoprec._passes.recompute import derivative, narrowing, peepholes
@@ -90,7 +89,7 @@ def _plan(
 
     @functools.cache
     def cast_for(*avals: Any) -> Chain:
-        jaxpr = _jax.split_closed(_jax.inlined(_jax.trace(forward, avals)))[0]
+        jaxpr = _jax.flat(forward, avals)
         return Chain(peepholes.pool_before_relu(jaxpr), stored, products, dtype)
 
     def recomputed(*arrays: Array) -> tuple[list[Any], list[Any]]:

@@ -10,18 +10,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 
 from autoprec import _jax
 from autoprec._cast import decisions, marks
 from autoprec._cast.caster import Caster
 from autoprec._cast.op import Op
 from autoprec._cast.values import Value, cast
-from autoprec._formats.matmul import Format, Matmul
+from autoprec._formats.matmul import Format, Matmul, is_plain
 from autoprec._jax import Array, Aval, Eqn
 from autoprec._passes.program import Replacement, replacement, site_of
 from autoprec._passes.recompute.keeping import Kept
-from autoprec._policy.dtypes import NAMES
 
 _WHY = "the backward pass rebuilds a norm's result from its input and statistics"
 
@@ -41,12 +39,7 @@ def matmul_of_chains(caster: Caster, eqn: Eqn) -> Eqn:
         op = Op.of(eqn, operands, site_of(eqn))
         matmul, format, mark = decisions.matmul_format(op)
         chains = tuple(x if isinstance(x, Rebuildable) else None for x in operands)
-        if (
-            format
-            and format.name == NAMES[format.operand_dtype]
-            and not matmul.extra
-            and any(chains)
-        ):
+        if format and is_plain(format) and not matmul.extra and any(chains):
             format = _Rebuilding(format, chains, format.name, format.operand_dtype)
         return [caster.multiply(op, matmul, format, mark)]
 
@@ -106,7 +99,7 @@ def rebuilt(what: _Multiplication, operands: tuple[Any, ...], origins: tuple[Any
             x if plan is None else (plan.stored(origin[0]), origin[1])
             for plan, x, origin in zip(what.plans, *primals, strict=True)
         ]
-        moving = {i: x for i, x in enumerate(tangents[0]) if not isinstance(x, SymbolicZero)}
+        moving = _jax.nonzero(tangents[0])
         # A checkpoint's policy sees the dot in the format's rule, and not in its function.
         out, _ = jax.jvp(run, primals[0], primals[0])
         return out, _jax.checkpoint(tangent, kept, moving)[0]

@@ -6,11 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from autoprec import _jax
 from autoprec._cast.values import cast
-from autoprec._jax import Atom, DType, Eqn
+from autoprec._jax import Atom, DType, Eqn, Jaxpr, Literal, Var
 from autoprec._policy.dtypes import F32, FP16
 
 _BELOW, _ABOVE = -3.0, 5.0
@@ -52,7 +51,6 @@ def operand(makers: Makers, result: Any, dtype: DType = None) -> Any:
 def is_flat_at_zero(ops: Jaxpr) -> bool:
     """Returns whether a ReLU has the derivative `x > 0`."""
     derivative = _jax.linearized(lambda x: _jax.evaluate(ops, [x]), [ops.invars[0].aval], [0])
-    derivative = _jax.split_closed(derivative)[0]
     (primal, tangent), slope = derivative.invars, derivative.outvars[1]
     known = {v: eqn for v, eqn in _jax.makers(derivative).items() if not _jax.bodies(eqn)}
     points = ({primal: point, tangent: 7.0} for point in (_BELOW, 0.0, _ABOVE))
@@ -86,7 +84,7 @@ def _result(makers: Makers, eqn: Eqn, var: Atom, given: dict[Any, Any], dtype: D
     return operands[0] if exact and not moved else None
 
 
-def tells_zero_from_below(mask: JaxprEqn, x: Var) -> bool:
+def tells_zero_from_below(mask: Eqn, x: Var) -> bool:
     """Returns whether a comparison of `x` with 0 needs more than a ReLU's plain result."""
     return mask.primitive.name not in (("gt", "le") if mask.invars[0] is x else ("lt", "ge"))
 
@@ -103,7 +101,7 @@ def encoded(result: Any, x: Any, dtype: DType, signed: bool) -> Any:
     return cast(jnp.where(x >= 0, abs(result), -abs(result)) if signed else result, dtype)
 
 
-def mask_from(result: Any, mask: JaxprEqn, x: Var, signed: bool) -> Any:
+def mask_from(result: Any, mask: Eqn, x: Var, signed: bool) -> Any:
     """Returns the comparison of `x` with 0 that `mask` makes, given the `encoded` result."""
     value = lax.bitcast_convert_type(result, np.int16) if signed else result
     zero = lax.full_like(value, 0)

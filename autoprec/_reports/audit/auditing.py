@@ -11,6 +11,7 @@ import numpy as np
 
 from autoprec import _jax
 from autoprec._formats.quantized import is_delayed
+from autoprec._jax import is_inexact
 from autoprec._policy.policy import Policy, PolicyLike, get_policy
 from autoprec._reports.audit import matmuls
 from autoprec._reports.audit.advice import Advice, find_policy, recommended_scale
@@ -19,7 +20,6 @@ from autoprec._reports.audit.findings import Audit
 from autoprec._reports.audit.trials import Outcome, Tolerance, Trials
 from autoprec._reports.audit.watch import Overflow
 from autoprec._reports.call import ArgNums, UserCall, check_arguments
-from autoprec._reports.visits import is_inexact
 
 _UNNAMED = (
     "Ops outside any module can only be widened together. Put layers under jax.named_scope to get "

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
 
 from autoprec import _jax
+from autoprec._jax import Eqn
 from autoprec._policy import safety
 from autoprec._reports.place import Place
 from autoprec._reports.visits import TOP
@@ -21,7 +21,7 @@ from autoprec._reports.visits import TOP
 class Interpreter:
     """Runs control flow in Python, and hands each other equation to `apply`."""
 
-    def apply(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
+    def apply(self, eqn: Eqn, place: Place, args: list[Any]) -> list[Any]:
         """Returns the results of one op. Subclasses watch it, or change it."""
         return _jax.bind(eqn, args)
 
@@ -29,7 +29,7 @@ class Interpreter:
         """Returns the results of a jaxpr, closed or not."""
         return _jax.evaluate(program, args, lambda eqn, xs: self._step(eqn, place.enter(eqn), xs))
 
-    def _step(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
+    def _step(self, eqn: Eqn, place: Place, args: list[Any]) -> list[Any]:
         name = eqn.primitive.name
         if safety.lookup(name).kind != safety.CALL:
             return self.apply(eqn, place, args)
@@ -37,7 +37,7 @@ class Interpreter:
             return getattr(self, f"_{name}")(eqn, place, args)
         return self.run(_jax.called(eqn), args, place)
 
-    def _scan(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
+    def _scan(self, eqn: Eqn, place: Place, args: list[Any]) -> list[Any]:
         [body] = _jax.entered(eqn)
         consts, carry, xs = body.split(args)
         length = eqn.params["length"]
@@ -50,7 +50,7 @@ class Interpreter:
             carry, ys[i] = results[: len(carry)], results[len(carry) :]
         return [*carry, *(jnp.stack(y) for y in zip(*ys, strict=True))]
 
-    def _while(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
+    def _while(self, eqn: Eqn, place: Place, args: list[Any]) -> list[Any]:
         body, test = _jax.entered(eqn)
         (consts, carry, _), bounds, i = body.split(args), test.split(args)[0], 0
         while True:
@@ -63,7 +63,7 @@ class Interpreter:
                 new = [_where(going, a, b) for a, b in zip(new, carry, strict=True)]
             carry, i = new, i + 1
 
-    def _cond(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
+    def _cond(self, eqn: Eqn, place: Place, args: list[Any]) -> list[Any]:
         branches = _jax.entered(eqn)
         first, *others = np.unique(_jax.to_numpy(args[0]))
         results = self.run(branches[first].jaxpr, args[1:], place)
@@ -72,7 +72,7 @@ class Interpreter:
             results = [_where(args[0] == index, a, b) for a, b in zip(other, results, strict=True)]
         return results
 
-    def _shard_map(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
+    def _shard_map(self, eqn: Eqn, place: Place, args: list[Any]) -> list[Any]:
         def run(shards: list[Any], _: None) -> tuple[list[Any], None]:
             return self.run(_jax.called(eqn), shards, place), None
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from autoprec._formats.matmul import Format, Matmul
+from autoprec._jax import Primitive
 from autoprec._policy.dtypes import F32
 from autoprec._reports.audit.fp8 import run_first_step
 from autoprec._reports.place import AsWritten

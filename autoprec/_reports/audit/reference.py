@@ -6,12 +6,12 @@ from collections import defaultdict
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
 
 from autoprec import _jax
-from autoprec._jax import Array, DType, Params
+from autoprec._cast.trees import widen
+from autoprec._cast.values import cast
+from autoprec._jax import Array, Eqn, Params
 from autoprec._policy import safety
 from autoprec._policy.dtypes import BF16, F32, FP16
 from autoprec._reports.audit import fp8
@@ -20,7 +20,7 @@ from autoprec._reports.audit.probe import Probed, probe_p
 from autoprec._reports.audit.ranges import Magnitudes
 from autoprec._reports.audit.watch import Watcher
 from autoprec._reports.place import Place
-from autoprec._reports.visits import is_inexact, is_matmul
+from autoprec._reports.visits import is_matmul
 
 
 @dataclasses.dataclass
@@ -56,7 +56,7 @@ class Reference(Watcher):
         self.backward_order: dict[Any, Measured] = {}
         self.fp16_gradients: dict[tuple[str, ...], float] = defaultdict(float)
 
-    def apply(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
+    def apply(self, eqn: Eqn, place: Place, args: list[Any]) -> list[Any]:
         if eqn.primitive is probe_p:
             self._measure(place, args, **eqn.params)
             return args[:1]
@@ -64,7 +64,7 @@ class Reference(Watcher):
             return _as_declared(eqn, args)
         return super().apply(eqn, place, args)
 
-    def compute(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
+    def compute(self, eqn: Eqn, place: Place, args: list[Any]) -> list[Any]:
         results = _widened(eqn, args)
         if place.backward and not place.recomputed and _computes(eqn):
             for var, result in zip(eqn.outvars, results, strict=True):
@@ -99,8 +99,8 @@ class Reference(Watcher):
     def _note_gradient(self, key: Any, blank: Measured, role: str, gradient: Any) -> None:
         measured = self.backward_order[key] = self.matmuls.setdefault(key, blank)
         measured.gradients[role].add(gradient)
-        if role == "result" and (cast := fp8.scaling(measured.probed.format, "gradients")):
-            measured.flushed.add(fp8.flushed(_jax.to_numpy(gradient), cast))
+        if role == "result" and (scaled := fp8.scaling(measured.probed.format, "gradients")):
+            measured.flushed.add(fp8.flushed(_jax.to_numpy(gradient), scaled))
         if measured.probed.format.operand_dtype == FP16:
             self._note_fp16_gradient(measured.place, gradient)
 
@@ -120,7 +120,7 @@ def squared_norm(array: Array) -> float:
     return math.inf if math.isnan(total) else total
 
 
-def _widened(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+def _widened(eqn: Eqn, args: list[Any]) -> list[Any]:
     name = eqn.primitive.name
     if name == "reduce_precision":
         return args
@@ -131,24 +131,19 @@ def _widened(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
     params: Params = {key: F32 for key, value in eqn.params.items() if _is_16_bit(value)}
     if is_matmul(eqn):
         params["precision"] = (jax.lax.Precision.HIGHEST,) * 2
-    args = [_cast(x, F32) if is_inexact(x) and _is_16_bit(x.dtype) else x for x in args]
-    return _jax.bind(eqn, args, **params)
+    return _jax.bind(eqn, widen(args), **params)
 
 
-def _as_declared(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
-    dtypes = [getattr(var.aval, "dtype", None) for var in eqn.invars]
-    args = [_cast(x, t) if _is_16_bit(t) else x for x, t in zip(args, dtypes, strict=True)]
+def _as_declared(eqn: Eqn, args: list[Any]) -> list[Any]:
+    dtypes = [_jax.dtype_of(var.aval) for var in eqn.invars]
+    args = [cast(x, t) if _is_16_bit(t) else x for x, t in zip(args, dtypes, strict=True)]
     return _jax.bind(eqn, args)
 
 
-def _computes(eqn: JaxprEqn) -> bool:
+def _computes(eqn: Eqn) -> bool:
     """The backward pass also transposes saved activations, which no loss scale multiplies."""
     return safety.kind_of(eqn) not in (safety.MOVE, safety.REPEAT)
 
 
 def _is_16_bit(value: Any) -> bool:
     return isinstance(value, np.dtype) and value in (BF16, FP16)
-
-
-def _cast(x: Any, dtype: DType) -> Any:
-    return x if getattr(x, "dtype", None) == dtype else jnp.asarray(x).astype(dtype)

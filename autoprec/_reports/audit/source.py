@@ -1,10 +1,9 @@
 """Writes a policy as code to paste."""
 
 import re
-import sys
 from typing import Any
 
-from autoprec._frameworks.registry import FRAMEWORKS
+from autoprec._policy import class_names
 from autoprec._policy.policy import Pattern, Policy, get_policy
 
 _WIDTH = 80
@@ -31,11 +30,4 @@ def _qualified(value: Any) -> str:
 
 
 def _pattern(key: Pattern) -> str:
-    if isinstance(key, str):
-        return repr(key)
-    for framework in FRAMEWORKS:
-        for module, alias in framework.aliases.items():
-            is_its_own = key.__module__.startswith(module.split(".")[0])
-            if is_its_own and key is getattr(sys.modules.get(module), key.__name__, None):
-                return f"{alias}.{key.__name__}"
-    return key.__name__
+    return repr(key) if isinstance(key, str) else class_names.usual_name(key)

@@ -11,6 +11,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from autoprec import _jax
 from autoprec._blocks import kernels
+from autoprec._jax import is_inexact
 from autoprec._policy.policy import Policy
 from autoprec._reports.audit.clock import Clock
 from autoprec._reports.audit.fp8 import run_first_step
@@ -18,7 +19,6 @@ from autoprec._reports.audit.probe import probed_matmul
 from autoprec._reports.audit.reference import Reference, squared_norm
 from autoprec._reports.audit.watch import Overflow, Watcher
 from autoprec._reports.call import Traced, UserCall
-from autoprec._reports.visits import is_inexact
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,9 +88,8 @@ class Trials:
         self.reference = Reference(clock)
         self._expected = _grouped(probed, self.reference.run(probed.jaxpr, self._inputs(1)))
         if self.differentiates:
-            self.is_finite = all(
-                np.isfinite(x).all() for x in self._expected[0] + self._expected[-1]
-            )
+            loss, *_, grads = self._expected
+            self.is_finite = all(np.isfinite(x).all() for x in loss + grads)
         else:
             self.is_finite = all(_is_finite_or_masked(x) for xs in self._expected for x in xs)
 

@@ -5,15 +5,15 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-from jax.extend.core import JaxprEqn
 
 from autoprec import _jax
+from autoprec._jax import Eqn, is_inexact
 from autoprec._policy import safety
 from autoprec._reports.audit.clock import Clock
 from autoprec._reports.audit.interpreter import Interpreter
 from autoprec._reports.place import Place
 from autoprec._reports.render import dtype_name
-from autoprec._reports.visits import is_inexact, is_short_float, unwrapped
+from autoprec._reports.visits import is_short_float, unwrapped
 
 _ELEMENTWISE = (safety.POINTWISE, safety.SUM, safety.LINEAR, safety.CAST)
 
@@ -54,7 +54,7 @@ class Watcher(Interpreter):
         self.unexpected: Overflow | None = None
         self._expected = None if expected is None else {_identity(o) for o in expected}
 
-    def apply(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
+    def apply(self, eqn: Eqn, place: Place, args: list[Any]) -> list[Any]:
         self._clock.tick()
         results = self.compute(eqn, place, args)
         if self.unexpected or not (bad := _spoilt_result(eqn.primitive.name, args, results)):
@@ -68,7 +68,7 @@ class Watcher(Interpreter):
             self.unexpected = found
         return results
 
-    def compute(self, eqn: JaxprEqn, place: Place, args: list[Any]) -> list[Any]:
+    def compute(self, eqn: Eqn, place: Place, args: list[Any]) -> list[Any]:
         """Returns the results that `apply` then checks."""
         return super().apply(eqn, place, args)
 

@@ -2,22 +2,21 @@
 
 import math
 
-from jax.extend.core import Jaxpr, JaxprEqn, Var
-
 from autoprec import _jax
 from autoprec._formats.bilinear import Bilinear
-from autoprec._jax import Aval
+from autoprec._formats.matmul import Matmul
+from autoprec._jax import Aval, Eqn, Jaxpr, Var
 from autoprec._reports.place import Place
 from autoprec._reports.visits import TOP, devices, is_matmul, programs, unwrapped
 
 
-def flops(eqn: JaxprEqn) -> int:
+def flops(eqn: Eqn) -> int:
     """Returns two per multiply-add for a matmul, and one per element for anything else."""
     multiplies, eqn = is_matmul(eqn), unwrapped(eqn)
     shapes = [getattr(var.aval, "shape", ()) for var in (*eqn.invars, *eqn.outvars)]
     if not multiplies:
         return max(math.prod(shape) for shape in shapes)
-    lhs, rhs, out = Bilinear.of_eqn(eqn).axes
+    lhs, rhs, out = Bilinear.of(Matmul.of(eqn)).axes
     sizes = dict(zip(rhs, shapes[1], strict=True))
     if eqn.primitive.name == "conv_general_dilated":
         return 2 * math.prod(shapes[-1]) * math.prod(sizes[name] for name in rhs if name != "n")

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from autoprec import _jax
-from autoprec._formats.registry import format_for
-from autoprec._jax import Aval, Eqn
+from autoprec._formats.fp8 import format_for
+from autoprec._jax import Aval, Eqn, is_inexact
 from autoprec._policy import safety, uses
 from autoprec._policy.policy import Policy, PolicyLike, get_policy
 from autoprec._reports.call import ArgNums, NotDifferentiable, Traced, UserCall, check_arguments
@@ -15,15 +15,19 @@ from autoprec._reports.explain import costs
 from autoprec._reports.explain.explanation import Explanation, Hazard, OpReport, Remark
 from autoprec._reports.explain.hazards import find_hazards
 from autoprec._reports.explain.hidden import find_hidden
-from autoprec._reports.explain.rewrites import TWICE, find_notes
 from autoprec._reports.render import dtype_name
 from autoprec._reports.visits import (
     Visit,
+    find_notes,
     holds_matmul,
     is_arithmetic,
-    is_inexact,
     is_matmul,
     unwrapped,
+)
+
+_TWICE = (
+    "something else reads a value inside it, so its written-out copy stays alive, and runs too. "
+    "Stop using that value, or turn this rewrite off in the policy"
 )
 
 
@@ -62,7 +66,7 @@ def explain(
             return _remarks((v, note.name, note.reason) for v, note in find_notes(both, kind))
 
         twice = find_notes([v for v in visits if not v.place.backward], "duplicate")
-        duplicates = _remarks((v, note.name, TWICE) for v, note in twice)
+        duplicates = _remarks((v, note.name, _TWICE) for v, note in twice)
         fused = {(r.name, r.module, r.source) for r in duplicates}  # So not declined after all.
         return Explanation(
             ops=tuple(_op(visit) for visit in visits if _is_listed(visit)),

@@ -4,14 +4,11 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jax.extend.core import Jaxpr, JaxprEqn, Var
-
 from autoprec import _jax
-from autoprec._jax import Atom
+from autoprec._jax import Atom, Eqn, Jaxpr, Var
 from autoprec._policy import safety
-from autoprec._reports.explain.rewrites import find_notes
 from autoprec._reports.render import dtype_name
-from autoprec._reports.visits import Visit, is_short_float
+from autoprec._reports.visits import Visit, find_notes, is_short_float
 
 SOFTMAX, SUM, RUNNING_TOTAL, SENSITIVE = "softmax", "sum", "running total", "sensitive op"
 
@@ -45,9 +42,7 @@ class _Flow:
 
     def origin(self, atom: Atom) -> Any:
         """Returns the value that `atom` is a cast of, or `atom` itself."""
-        while isinstance(atom, Var) and atom in self.maker and _is_cast(self.maker[atom]):
-            atom = self.maker[atom].invars[0]
-        return atom
+        return _jax.origin(self.maker, atom, _is_cast)
 
     def is_summed(self, var: Var) -> bool:
         """Returns whether `var` reaches a sum, perhaps after casts, masks and reshapes."""
@@ -72,17 +67,13 @@ def _judge(visit: Visit, entry: safety.Entry, flow: _Flow) -> tuple[str, Any, st
     elif name == "reduce_sum" and visit.place.mark is None:
         # This is how jnp.sum treats 16-bit input.
         casts: list[Any] = [eqn.outvars[0] for eqn in flow.readers[out] if _is_cast(eqn)]
-        if (
-            casts
-            and is_short_float(casts[0].aval)
-            and is_short_float(flow.origin(eqn.invars[0]).aval)
-        ):
+        if casts and all(is_short_float(x.aval) for x in (casts[0], flow.origin(eqn.invars[0]))):
             why = "it adds in float32, but the total is rounded to 16 bits"
             return SUM, casts[0].aval.dtype, why
     return None
 
 
-def _running_totals(loop: JaxprEqn) -> Iterator[tuple[int, Any]]:
+def _running_totals(loop: Eqn) -> Iterator[tuple[int, Any]]:
     """Yields the id and dtype of each 16-bit `carry + x`, unless x depends on the carry."""
     entered = _jax.entered(loop)[0]
     body = _jax.split_closed(entered.jaxpr)[0]
@@ -91,21 +82,16 @@ def _running_totals(loop: JaxprEqn) -> Iterator[tuple[int, Any]]:
         total = flow.origin(after)
         add = flow.maker.get(total) if isinstance(total, Var) else None
         if is_short_float(before.aval) and add and add.primitive.name in ("add", "add_any"):
-            derived = {before}
-            for eqn in body.eqns:
-                if derived.intersection(_jax.variables(eqn.invars)):
-                    derived.update(eqn.outvars)
+            derived = _jax.downstream(body.eqns, [before])
             terms = [var for var in _jax.variables(add.invars) if var in derived]
             if len(terms) == 1 and flow.origin(terms[0]) is before:
                 yield id(add), before.aval.dtype
 
 
-def _is_cast(eqn: JaxprEqn) -> bool:
+def _is_cast(eqn: Eqn) -> bool:
     return safety.kind_of(eqn) == safety.CAST
 
 
-def _only_moves(eqn: JaxprEqn) -> bool:
-    name = eqn.primitive.name
-    return (
-        safety.lookup(name).kind in (safety.CAST, safety.MOVE, safety.REPEAT) or name == "select_n"
-    )
+def _only_moves(eqn: Eqn) -> bool:
+    moves = safety.kind_of(eqn) in (safety.CAST, safety.MOVE, safety.REPEAT)
+    return moves or eqn.primitive.name == "select_n"

@@ -4,16 +4,15 @@ import re
 from collections.abc import Iterator, Sequence
 
 import jax
-from jax.extend.core import JaxprEqn
 
 from autoprec import _jax
 from autoprec._cast.marks import last_mark
-from autoprec._cast.misses import ORDINARY_PRECISIONS
+from autoprec._cast.misses import asks_for_precision
 from autoprec._formats.primitive import matmul_p
-from autoprec._jax import dtype_of
+from autoprec._jax import Eqn, dtype_of, is_inexact
 from autoprec._policy import safety
 from autoprec._policy.dtypes import F32
-from autoprec._reports.visits import Visit, is_inexact, is_matmul, programs
+from autoprec._reports.visits import Visit, is_matmul, programs
 
 _LOWERED_MATMUL = re.compile(r"stablehlo\.(?:dot_general|convolution)(?!.*HIGH).*xf32>")
 _OPAQUE = ("call_exported", _jax.HIJAX)
@@ -37,21 +36,19 @@ def find_hidden(visits: Sequence[Visit]) -> Iterator[tuple[Visit, str]]:
             yield visit, why
 
 
-def _holds_undecided(eqn: JaxprEqn) -> bool:
+def _holds_undecided(eqn: Eqn) -> bool:
     """An op with a mark has met a block inside the call."""
     inside = (inner for body in _jax.bodies(eqn) for inner in body.eqns)
     unmarked = (inner for inner in inside if not last_mark(inner.source_info.name_stack.stack))
     return any(_could_be_narrow(inner) or _holds_undecided(inner) for inner in unmarked)
 
 
-def _could_be_narrow(eqn: JaxprEqn) -> bool:
-    precision = eqn.params.get("precision")
-    sides = precision if type(precision) is tuple else (precision,)
+def _could_be_narrow(eqn: Eqn) -> bool:
     is_wide = is_matmul(eqn) and any(dtype_of(var.aval) == F32 for var in eqn.invars[:2])
-    return is_wide and all(side in ORDINARY_PRECISIONS for side in sides)
+    return is_wide and not asks_for_precision(eqn.params)
 
 
-def _opaque(eqn: JaxprEqn) -> str:
+def _opaque(eqn: Eqn) -> str:
     """Another library's primitive, or an exported program, shows its ops only once lowered."""
     name, avals = eqn.primitive.name, [var.aval for var in eqn.invars]
     is_known = safety.lookup(name) is not safety.UNLISTED and name not in _OPAQUE

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as fused
 from jax.interpreters import mlir
 
-from autoprec._passes.attention import backends
+from autoprec._passes.attention import cudnn
 
 
 def gpu(capability="9.0"):
@@ -28,13 +28,13 @@ def gpu(capability="9.0"):
 @contextlib.contextmanager
 def cudnn_on_cpu():
     """Yields a list that gets the shapes and parameters of each kernel that is lowered."""
-    obstacle = backends.cudnn_obstacle
+    obstacle = cudnn.obstacle
     CALLS.clear()
 
     def as_cuda(target, width):
         return obstacle(target._replace(platform="cuda"), width)
 
-    with gpu(), mock.patch.object(backends, "cudnn_obstacle", as_cuda):
+    with gpu(), mock.patch.object(cudnn, "obstacle", as_cuda):
         yield CALLS
 
 

@@ -1,9 +1,9 @@
-"""Runs a forward and a backward kernel on any batch dimensions, length and sharding."""
+"""Runs cuDNN's forward and backward kernels on any batch dimensions, length and sharding."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,6 @@ from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
 
 from autoprec import _jax
-from autoprec._passes.attention import flash
 from autoprec._passes.attention.kernel import Call, padded, repeated
 
 WIDEST = 256  # On Hopper. Other GPUs take heads of up to 128.
@@ -24,25 +23,7 @@ _INPUTS = ("q", "k", "v", "bias", "mask")
 Arrays = dict[str, jax.Array]
 
 
-class Backend(NamedTuple):
-    """Two kernels with the signatures of those in `flash`, and the devices that they run on."""
-
-    forward: Callable[..., list[Any]]
-    backward: Callable[..., list[Any]]
-    devices: int
-    is_cudnn: bool
-
-
-def cudnn(target: _jax.Hardware) -> Backend:
-    return Backend(_jax.cudnn_forward, _jax.cudnn_backward, target.unsharded, is_cudnn=True)
-
-
-def plain_jax(target: _jax.Hardware) -> Backend:
-    halves = (functools.partial(fn, target.platform) for fn in (flash.forward, flash.backward))
-    return Backend(next(halves), next(halves), target.unsharded, is_cudnn=False)
-
-
-def cudnn_obstacle(target: _jax.Hardware, width: int) -> str:
+def obstacle(target: _jax.Hardware, width: int) -> str:
     """Returns why cuDNN cannot run heads of this size there, or nothing."""
     if target.platform != "cuda":
         return f"the program is compiled for {target.platform}"
@@ -54,16 +35,16 @@ def cudnn_obstacle(target: _jax.Hardware, width: int) -> str:
     return f"this GPU takes heads of up to {widest} features" if width > widest else ""
 
 
-def forward(backend: Backend, call: Call, *, training: bool) -> list[jax.Array]:
+def forward(devices: int, call: Call, *, training: bool) -> list[jax.Array]:
     """Returns the result, and in training each row's log-sum-exp."""
-    run = functools.partial(backend.forward, training=training)
+    run = functools.partial(_jax.cudnn_forward, training=training)
     results = ["out", "lse"] if training else ["out"]
-    return _run(run, backend, call.options, _named(backend, call.arrays), results)
+    return _run(run, devices, call.options, _named(devices, call.arrays), results)
 
 
-def with_result(backend: Backend, call: Call, out: jax.Array, lse: jax.Array) -> jax.Array:
-    """Returns `out`, as a function of the call's arrays whose gradient the backend computes."""
-    arrays, options = _named(backend, call.arrays), call.options
+def with_result(devices: int, call: Call, out: jax.Array, lse: jax.Array) -> jax.Array:
+    """Returns `out`, as a function of the call's arrays whose gradient cuDNN computes."""
+    arrays, options = _named(devices, call.arrays), call.options
     moved: list[str] = []
 
     def remember(arrays: Any) -> tuple[jax.Array, Arrays]:
@@ -71,9 +52,9 @@ def with_result(backend: Backend, call: Call, out: jax.Array, lse: jax.Array) ->
         return out, {name: x.value for name, x in arrays.items()}
 
     def backward(arrays: Arrays, cotangent: jax.Array) -> tuple[dict[str, Any]]:
-        run = functools.partial(backend.backward, bias_gradient="bias" in moved)
+        run = functools.partial(_jax.cudnn_backward, bias_gradient="bias" in moved)
         given = {**arrays, "out": out, "lse": lse, "cotangent": cotangent}
-        grads = dict(zip(moved, _run(run, backend, options, given, moved), strict=True))
+        grads = dict(zip(moved, _run(run, devices, options, given, moved), strict=True))
         typed = {name: _jax.typed_like(x, jax.typeof(arrays[name])) for name, x in grads.items()}
         return (dict.fromkeys(arrays) | typed,)
 
@@ -82,11 +63,11 @@ def with_result(backend: Backend, call: Call, out: jax.Array, lse: jax.Array) ->
     return result(arrays)
 
 
-def _named(backend: Backend, given: Sequence[Any]) -> Arrays:
+def _named(devices: int, given: Sequence[Any]) -> Arrays:
     arrays = {name: x for name, x in zip(_INPUTS, given, strict=True) if x is not None}
     # However the heads are sharded, each device must have whole heads of the keys.
     heads, shared = arrays["q"].shape[-2], arrays["k"].shape[-2]
-    repeats = math.lcm(shared, math.gcd(heads, backend.devices)) // shared
+    repeats = math.lcm(shared, math.gcd(heads, devices)) // shared
     if shared == 1 and any((sharding := jax.typeof(arrays["q"]).sharding).spec):
         for name in "kv":  # Sharded from the start, or else the gradient would be gathered.
             *rest, _, width = arrays[name].shape
@@ -99,18 +80,14 @@ def _named(backend: Backend, given: Sequence[Any]) -> Arrays:
 
 
 def _run(
-    kernel: Callable[..., Any],
-    backend: Backend,
-    options: Any,
-    arrays: Arrays,
-    results: list[str],
+    kernel: Callable[..., Any], devices: int, options: Any, arrays: Arrays, results: list[str]
 ) -> list[jax.Array]:
     """Runs a kernel whose results are shaped and sharded like the arrays named in `results`."""
-    local = functools.partial(_on_one_device, kernel, backend.is_cudnn, options, results)
+    local = functools.partial(_on_one_device, kernel, options, results)
 
     @jax.custom_batching.custom_vmap
     def run(arrays: Arrays) -> list[jax.Array]:
-        if backend.devices == 1 and not jax.typeof(arrays["q"]).sharding.mesh.explicit_axes:
+        if devices == 1 and not jax.typeof(arrays["q"]).sharding.mesh.explicit_axes:
             return local(arrays)
         return _partitioned(local, arrays, results)
 
@@ -181,15 +158,13 @@ def _partitioned(local: Callable[..., Any], arrays: Arrays, results: list[str]) 
 
 
 def _on_one_device(
-    kernel: Callable[..., Any], pads: bool, options: Any, results: list[str], arrays: Arrays
+    kernel: Callable[..., Any], options: Any, results: list[str], arrays: Arrays
 ) -> list[jax.Array]:
-    """Merges the batch dimensions. cuDNN also needs even lengths and a multiple of 8 features."""
+    """cuDNN needs one batch dimension, even lengths and a multiple of 8 features."""
     *batch, queries, _, width = arrays["q"].shape
     keys, count = arrays["k"].shape[-3], math.prod(batch)
     real = {"t": queries, "s": keys, "d": width}
-    sizes = (
-        {"t": queries + queries % 2, "s": keys + keys % 2, "d": width + -width % 8} if pads else {}
-    )
+    sizes = {"t": queries + queries % 2, "s": keys + keys % 2, "d": width + -width % 8}
 
     def fitted(name: str, x: jax.Array) -> jax.Array:
         tail = x.shape[len(batch) :]
@@ -205,7 +180,7 @@ def _on_one_device(
             return x
         return x.sum([i for i, n in enumerate(arrays[name].shape) if n == 1], keepdims=True)
 
-    if pads and keys % 2 and not options.get("is_causal"):
+    if keys % 2 and not options.get("is_causal"):
         options = {**options, "key_value_seq_lengths": jnp.full(count, keys, jnp.int32)}
     out = kernel(**{name: fitted(name, x) for name, x in arrays.items()}, **options)
     return list(map(restored, results, out))
