@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax import lax
 
 from autoprec import _jax
 from autoprec._cast import marks
@@ -13,12 +14,13 @@ from autoprec._cast.region import Site
 from autoprec._cast.values import cast, pinned
 from autoprec._facts import axes
 from autoprec._formats.matmul import is_plain
-from autoprec._jax import Array, Eqn
+from autoprec._jax import AnyJaxpr, Array, Eqn
 from autoprec._passes import fragments
 from autoprec._passes.attention import cudnn, finding, routes, softmax
 from autoprec._passes.attention.kernel import Kernel
 from autoprec._passes.attention.roles import Roles
 from autoprec._passes.program import Program, named_jit, site_of
+from autoprec._policy import safety
 from autoprec._policy.dtypes import F32, FP16, NARROW
 from autoprec._policy.policy import Policy
 
@@ -203,8 +205,17 @@ def _obstacle(roles: Roles, formats: Sequence[Any]) -> str:
     return ""
 
 
-def _softmax_body(eqn: Eqn) -> Any:
-    """JAX's softmax may have a rule of its own, which is just its derivative."""
+def _softmax_body(eqn: Eqn) -> AnyJaxpr | None:
+    """JAX's softmax may have a rule of its own, which is its derivative less that of the shift.
+
+    That of a maximum is NaN wherever XLA computes the scores twice, and rounds them differently.
+    """
     body = eqn.params["call_jaxpr"] if eqn.primitive.name == _jax.CUSTOM_JVP else None
-    is_softmax = body is not None and _jax.is_library(body) and finding.normalises([eqn])
-    return body if is_softmax else _jax.jit_body(eqn)
+    if body is None or not _jax.is_library(body) or not finding.normalises([eqn]):
+        return _jax.jit_body(eqn)
+
+    def apply(op: Eqn, arrays: list[Array]) -> list[Array]:
+        results = _jax.bind(op, arrays)
+        return lax.stop_gradient(results) if safety.has(op, safety.EXTREME) else results
+
+    return _jax.retrace(body, lambda *xs: _jax.evaluate(_jax.inlined(body), xs, apply))

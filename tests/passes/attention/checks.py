@@ -152,7 +152,8 @@ TRANSFORMATIONS = {
 
 def check_transformation(name, route):
     policy, tolerance = ROUTES[route]
-    args = cases.Q[:, :6], cases.BIAS[:, :6, :6]
+    # With AVX2, LLVM aborts on a transposed slice of six or seven bf16 rows, in plain JAX too.
+    args = cases.Q[:, :9], cases.BIAS[:, :9, :9]
 
     def fused(*args):
         return TRANSFORMATIONS[name](autoprec.autocast(policy), *args)

@@ -1,5 +1,7 @@
 """The numbers that each route gives. `exhaustive.py` has every combination."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +18,17 @@ def test_blocks_that_skip_keys():
 
 def test_blocks_of_grouped_heads_in_a_window():
     checks.check_values(cases.FOR_KERNELS["grouped window"][0], "blockwise")
+
+
+def test_the_shift_of_jaxs_softmax_has_no_derivative_in_blocks_either():
+    """Its comparison with the maximum missed once XLA had computed the scores twice."""
+    attend = cases.FOR_BLOCKS["no gradient"][0]
+    fused = autoprec.autocast(checks.ROUTES["blockwise"][0])(attend)
+    with checks.small_blocks():
+        step = jax.jit(checks.with_gradients(fused)).lower(*cases.ARGS)
+    assert not re.search(r"compare +EQ.*xf32", step.as_text())
+    got = step.compile({"xla_backend_optimization_level": 0})(*cases.ARGS)
+    checks.assert_close(got, checks.with_gradients(attend)(*cases.ARGS), 1e-5)
 
 
 def test_fully_masked_rows():
