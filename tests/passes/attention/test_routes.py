@@ -1,7 +1,5 @@
 """The numbers that each route gives. `exhaustive.py` has every combination."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,8 +24,10 @@ def test_the_shift_of_jaxs_softmax_has_no_derivative_in_blocks_either():
     fused = autoprec.autocast(checks.ROUTES["blockwise"][0])(attend)
     with checks.small_blocks():
         step = jax.jit(checks.with_gradients(fused)).lower(*cases.ARGS)
-    assert not re.search(r"compare +EQ.*xf32", step.as_text())
-    got = step.compile({"xla_backend_optimization_level": 0})(*cases.ARGS)
+
+    compiled = step.compile({"xla_backend_optimization_level": 0})
+    assert "direction=EQ" not in compiled.as_text()
+    got = compiled(*cases.ARGS)
     checks.assert_close(got, checks.with_gradients(attend)(*cases.ARGS), 1e-5)
 
 
