@@ -5,6 +5,7 @@ as they do without it.
 """
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from autoprec._cast.op import Op
 from autoprec._cast.region import CURRENT, Site
 from autoprec._cast.values import Table, Value
 from autoprec._jax import Params, Primitive
+from autoprec._passes import compensation
 from autoprec._policy.dtypes import F32, NARROW
 
 
@@ -49,12 +51,26 @@ class OpByOp(_jax.Interceptor):
             if site.handled:
                 with jax.named_scope(site.handled):
                     return primitive.bind(*map(self.latest, args), **params)
+            name = _jax.name_of(primitive, params)
+            # A derivative's jit has its function's name.
+            if sums := name in ("add", "sub") and len(args) == 2 and not site.differentiated:
+                self._keep_rounding(name, args)
             op = Op(primitive, params, list(map(self.table.find, args)), site)
             if self.caster.staging:
                 arrays = self.publish(self.caster.apply(op))
             else:
                 arrays = RECENT.apply(self.caster, op, args, self.publish)
+            if sums and arrays and arrays[0].dtype in NARROW:
+                refs = [weakref.ref(x if isinstance(x, jax.Array) else self) for x in args]
+                self.table.find(arrays[0]).made = name, refs
         return arrays if primitive.multiple_results else arrays[0]
+
+    def _keep_rounding(self, name: str, args: Sequence[Any]) -> None:
+        """Lets go of the float32 value of a sum whose rounding this op measures."""
+        for total, term in args, args[::-1]:
+            first, terms = self.table.find(total).made
+            if any(ref() is term for ref in compensation.taken_out(first, name, terms)):
+                self.table.add(total, Value(total), keep=False)
 
     def publish(self, values: Sequence[Value]) -> list[Any]:
         """Returns the arrays that the program sees, and remembers what lies behind them."""
@@ -62,10 +78,7 @@ class OpByOp(_jax.Interceptor):
             arrays = [value.visible() for value in values]
         for array, value in zip(arrays, values, strict=True):
             wider = value.dtype in NARROW and value.stored_dtype == F32
-            past = value.past
-            if isinstance(array, jax.Array) and (
-                wider or past.exact or past.spectrum or past.solved
-            ):
+            if isinstance(array, jax.Array) and (wider or value.past.is_telling):
                 self.table.add(array, value, keep=wider)
         return [x if isinstance(x, jax.Array) else _jax.as_array(x) for x in arrays]
 

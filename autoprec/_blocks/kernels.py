@@ -1,22 +1,25 @@
 """`cast_inputs`, which gives a kernel narrow operands."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from autoprec import _jax
 from autoprec._blocks.capture import Capture
 from autoprec._blocks.context import autocast, current_policy
 from autoprec._blocks.eager import OpByOp
+from autoprec._cast import marks
 from autoprec._cast.region import CURRENT, Site
-from autoprec._cast.trees import is_float
+from autoprec._cast.trees import is_float, split_arrays
 from autoprec._cast.values import cast
-from autoprec._policy.dtypes import BF16, CASTABLE
+from autoprec._policy.dtypes import BF16, CASTABLE, F32, FP16, FP16_MAX
 from autoprec._policy.policy import Policy
 
+_IN_RANGE = marks.labels("fp16_range", "a call with a value beyond 65504 runs in a wider range")
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -33,7 +36,8 @@ def cast_inputs(fn: Callable[P, T]) -> Callable[P, T]:
     among the arguments, or in their tuples, lists and dicts, are cast to the policy's
     `compute_dtype`. Python scalars, modules and whatever `fn` closes over are not. The results get
     the dtypes that `fn` gives for the arguments as they were passed. If it refuses those, as cuDNN
-    refuses float32, its narrow results get the arguments' common dtype. Outside autocast nothing
+    refuses float32, its narrow results get the arguments' common dtype. Under fp16, a call with a
+    value beyond its range, such as a mask of -1e9, runs in bfloat16. Outside autocast nothing
     changes.
 
     Args:
@@ -65,16 +69,41 @@ def cast_inputs(fn: Callable[P, T]) -> Callable[P, T]:
         expected = _result_dtypes(lambda: as_written(*args, **kwargs))
         if UNCAST.value and expected is not None:
             return as_written(*args, **kwargs)
-        narrow = [cast(jnp.asarray(x), dtype) if _is_cast(x) else x for x in leaves]
-        narrow_args, narrow_kwargs = jax.tree.unflatten(inputs, narrow)
-        results, tree = jax.tree.flatten(as_written(*narrow_args, **narrow_kwargs))
-        if expected is None:
+
+        def call(dtype: np.dtype) -> Any:
+            narrow = [cast(jnp.asarray(x), dtype) if _is_cast(x) else x for x in leaves]
+            narrow_args, narrow_kwargs = jax.tree.unflatten(inputs, narrow)
+            results, tree = jax.tree.flatten(as_written(*narrow_args, **narrow_kwargs))
             common = jnp.result_type(*given)
-            expected = [common if is_float(x) and x.dtype == dtype else None for x in results]
-        pairs = zip(results, expected, strict=True)
-        return jax.tree.unflatten(tree, [x if t is None else cast(x, t) for x, t in pairs])
+            own = [common if is_float(x) and x.dtype == dtype else None for x in results]
+            pairs = zip(results, own if expected is None else expected, strict=True)
+            return jax.tree.unflatten(tree, [x if t is None else cast(x, t) for x, t in pairs])
+
+        if dtype != FP16:
+            return call(dtype)
+        # One that takes only fp16 gets the infinities, as a matmul would.
+        ranged = (x for x in (BF16, F32) if _result_dtypes(functools.partial(call, x)) is not None)
+        other = next(ranged, None)
+        return call(FP16) if other is None else _where_it_fits(leaves, call, other)
 
     return wrapped
+
+
+def _where_it_fits(leaves: Sequence[Any], call: Callable[[np.dtype], T], other: np.dtype) -> T:
+    """Returns `call(FP16)`, or `call(other)` if a finite value would become infinite in fp16."""
+    joins = []
+
+    def arrays(dtype: np.dtype) -> list[Any]:
+        _, found, join = split_arrays(call(dtype))
+        joins.append(join)
+        return found
+
+    with autocast(enabled=False):
+        sizes = (abs(jax.lax.stop_gradient(x)) for x in leaves if _is_cast(x) and x.dtype != FP16)
+        fits = jnp.array([((x <= FP16_MAX) | ~jnp.isfinite(x)).all() for x in sizes]).all()
+        with jax.named_scope(_IN_RANGE):
+            results = _jax.choose(fits, lambda: arrays(FP16), lambda: arrays(other))
+    return joins[0](results)
 
 
 def _policy() -> Policy | None:

@@ -21,14 +21,14 @@ from autoprec._cast.caster import Caster
 from autoprec._cast.op import Op
 from autoprec._cast.region import Site
 from autoprec._cast.values import Value
-from autoprec._facts import roundings, summaries
-from autoprec._facts.roundings import Product, Rounding
+from autoprec._facts import regions, roundings, summaries
+from autoprec._facts.regions import Product, Rounding
 from autoprec._jax import Array, Eqn, Path
 from autoprec._passes import by_use
 from autoprec._policy import safety, uses
 from autoprec._policy.dtypes import CASTABLE
 
-_OPS = 32  # How many ops may lie between a matmul and its use.
+_OPS = 64  # How many ops may lie between a matmul and its use.
 _LONG = 256  # A call of more ops than this is looked into only if it reads a matmul's result.
 
 
@@ -126,23 +126,28 @@ class _Recent(threading.local):
             op, any(self._known[id(x)][1].made for x in args if id(x) in self._known)
         ):
             return publish(results)
-        known = [self._note(x, _Memory(roundings.new(object()))) for x in args]
-        eqn = _jax.equation(op.primitive, op.params, operands, results)
+        pairs = zip(args, operands, strict=True)
+        known = [self._note(x, _Memory(regions.new(object(), y.aval))) for x, y in pairs]
+        eqn = _jax.equation(
+            op.primitive, op.params, *([x.aval for x in xs] for xs in (operands, results))
+        )
         walker = roundings.Roundings(max(value.past.mapped for value in operands))
         facts = walker.apply(eqn, [x.shown for x in known], ())
-        wanted = {x for fact in facts for x in fact.products} | {x for x, _ in walker.unsafe}
+        wanted = _kept(facts) | {x for x, _ in walker.unsafe}
         kept = [
             _operand(value, x, wanted) for value, x in zip(operands, known, strict=True) if wanted
         ]
         step = _Redo(caster, op.site, eqn, kept)
         steps = {x: made for memory in known for x, made in memory.steps.items()}
-        if _labelled(steps, walker):
+        before = _count(steps.values())
+        own = dict.fromkeys(walker.products.values(), step)
+        if _labelled(steps | own, walker):
             done: dict[_Redo, list[Value]] = {}
             results = step.again(done)
-            for ref, _ in list(self._known.values()):
+            for ref, _ in list(self._known.values()) if _count(steps.values()) > before else ():
                 if not _jax.is_tracer(array := ref()):
                     self.newer(array, done)
-        steps |= dict.fromkeys(walker.products.values(), step)
+        steps |= own
         arrays = publish(results)
         for i, (array, fact) in enumerate(zip(arrays, facts, strict=True)):
             size = _jax.size_of(results[i].aval)
@@ -150,7 +155,7 @@ class _Recent(threading.local):
             lost = size == 1 and not any(roundings.shows(x, size) for x in fact.products)
             is_loss = lost and summaries.traits_of(op) & safety.SUMS
             if fact.products and step.depth <= _OPS and not is_loss:
-                own = {x: steps[x] for x in fact.products}
+                own = {x: steps[x] for x in _kept([fact]) if x in steps}
                 self._note(array, _Memory(fact, (step, i), own, _count(own.values())))
             else:
                 self._note(array, _Memory(fact._replace(products=frozenset(), linear=frozenset())))
@@ -168,6 +173,15 @@ class _Recent(threading.local):
 RECENT = _Recent()
 
 
+def _kept(facts: Sequence[Rounding]) -> set[Product]:
+    """Returns the matmuls that a later use of these values could widen."""
+    products = {x for fact in facts for x in fact.products}
+    for product in products:
+        if product.compounded >= roundings.LONG:  # Its region has been widened, and may never end.
+            product.reads = regions.NONE
+    return products.union(*(x.behind() for x in products))
+
+
 def _operand(value: Value, memory: _Memory, wanted: set[Product]) -> Value | tuple[_Redo, int]:
     if memory.made and not wanted.isdisjoint(memory.steps):
         return memory.made
@@ -178,12 +192,13 @@ def _operand(value: Value, memory: _Memory, wanted: set[Product]) -> Value | tup
 
 
 def _labelled(steps: dict[Product, _Redo], walker: roundings.Roundings) -> bool:
-    """Labels the matmuls of earlier steps that an op uses unsafely. Says if any label is new."""
+    """Labels the matmuls that an op makes or uses unsafely. Says if any label is new."""
     before = _count(steps.values())
     for product, use in walker.unsafe:
         step = steps.get(product)
         wide = step and not product.fed and by_use.is_last(product.path, step.site, 1, alone=True)
-        if step and not (wide and use.gets == uses.RESULT):
+        is_own = product.path in walker.products  # A call surveys its own, for what they feed.
+        if step and not (use.gets == uses.RESULT and (wide or is_own)):
             for path, label in by_use.labels_for(step.site, product.path, use, ()):
                 if label not in (labels := step.labels.setdefault(path[1:], [])):
                     labels.append(label)

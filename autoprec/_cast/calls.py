@@ -55,7 +55,7 @@ def by_its_use(op: Op) -> Op:
     site = op.site
     if not site.policy.by_use or not by_use.holds_tolerance_loop(op):
         return op
-    return op._replace(site=site._replace(use=uses.TOLERANCE))
+    return op._replace(site=site._replace(use=uses.LINEAR_ALGEBRA))
 
 
 def with_bodies_cast(op: Op, run_body: Callable[..., list[Any]], reenter: Reenter) -> Op:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from autoprec import _jax
-from autoprec._cast import calls, decisions, marks, misses
+from autoprec._cast import calls, decisions, marks, misses, shared_weights
 from autoprec._cast.op import Op
 from autoprec._cast.region import Site
 from autoprec._cast.values import Value, pinned
@@ -121,7 +121,10 @@ class Caster:
                 else value.read(dtype)
                 for value in op.operands
             ]
-            out = op.primitive.bind(*arrays, **op.params)
+            if shared := shared_weights.positions(op):
+                out = shared_weights.scan(op, shared, *arrays)
+            else:
+                out = op.primitive.bind(*arrays, **op.params)
         arrays = out if op.primitive.multiple_results else [out]
         results = [Value(data, declared[i] if declared else None) for i, data in enumerate(arrays)]
         avals, given = [x.aval for x in op.operands], [x.past for x in op.operands]

@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from autoprec import _jax
 from autoprec._cast import by_use, misses
 from autoprec._cast.marks import Mark
 from autoprec._cast.op import Op
 from autoprec._cast.values import Value
+from autoprec._facts import summaries
 from autoprec._formats.fp8 import format_for
 from autoprec._formats.matmul import Format, Matmul
 from autoprec._jax import is_tracer
@@ -50,15 +52,19 @@ def matmul_format(op: Op, *, eagerly: bool = False) -> tuple[Matmul, Format | No
     reads_use = by_default and site.policy.by_use and compute not in ("f32", "bf16x6")
     found = []
     if reads_use and not site.region.has_own_format:
-        found = [*by_use.found(op, matmul), *filter(None, [site.use])]
+        found = [*by_use.found(op, matmul), *filter(None, [site.use, site.adapter])]
         # Eager code widens each result at once, for the program to see.
         if eagerly and not site.differentiated and not by_use.is_trial(matmul, 1, alone=True):
-            found.append(uses.LAST)
+            found.append(uses.SHARP)
     use = uses.strongest(found)  # It sets the format, and any other can still widen the result.
     if any(use.gets == uses.RESULT for use in found):
         matmul = dataclasses.replace(matmul, wide_result=True)
-    if use and use.gets != uses.RESULT:
-        rule, compute = (safety.FULL, "f32") if use.gets == uses.THROUGHOUT else (rule, "bf16")
+    if use and use.gets == uses.RANGE:
+        compute = "bf16"
+    elif use and use.gets == uses.PASSES and _is_large(op):
+        compute = "bf16x3"
+    elif use and use.gets != uses.RESULT:
+        rule, compute = safety.FULL, "f32"
     chosen, why = format_for(compute).choose(matmul)
     misses.saw_matmul(compute, why)
     if use and not why:
@@ -67,6 +73,11 @@ def matmul_format(op: Op, *, eagerly: bool = False) -> tuple[Matmul, Format | No
         origin = site.region.origin
         why = f"the rule for {origin}" if origin else "the policy's compute format"
     return matmul, chosen, site.mark(rule, why or reason, chosen.name, use.name if use else "")
+
+
+def _is_large(op: Op) -> bool:
+    eqn = _jax.equation(op.primitive, op.params, [x.aval for x in op.operands], op.result_avals())
+    return summaries.multiplications(eqn) > uses.LARGE
 
 
 def _weights(op: Op) -> tuple[bool, bool]:

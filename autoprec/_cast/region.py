@@ -108,6 +108,7 @@ class Site(NamedTuple):
         handled: The mark of an inner block that has decided the op, or is disabled.
         custom_rule: The kind of custom derivative rule around it; see `Matmul`.
         use: The rule by use that a loop around the op, or a later op, calls for.
+        adapter: The rule for a merged adapter, until a pass has taken it out of the weight.
         feeds: For a custom derivative, the rule by use that its results call for.
         surveyed: Whether the uses of its matmuls were read with those of the call around it.
     """
@@ -119,6 +120,7 @@ class Site(NamedTuple):
     handled: Mark | None = None
     custom_rule: str = ""
     use: Use | None = None
+    adapter: Use | None = None
     feeds: Use | None = None
     surveyed: bool = False
 

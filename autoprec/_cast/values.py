@@ -60,9 +60,10 @@ class Value:
         data: The array as it was computed: narrower than declared after a matmul, and wider
             after float32 arithmetic in a model written in 16 bits.
         past: See `Past`.
+        made: For a 16-bit sum or difference in eager code, the op's name and operands.
     """
 
-    __slots__ = ("__weakref__", "_typed", "_used", "_wide", "aval", "data", "dtype", "past")
+    __slots__ = ("__weakref__", "_typed", "_used", "_wide", "aval", "data", "dtype", "made", "past")
 
     def __init__(self, data: Any, aval: Aval = None, past: Past = UNKNOWN) -> None:
         self.data, self.past = data, past
@@ -71,6 +72,7 @@ class Value:
         self._typed = data if aval is None else None  # The array, if it has the declared type.
         self._wide: Any = None
         self._used = False
+        self.made: tuple[str, list[weakref.ref[Any]]] = "", []
 
     @property
     def stored_dtype(self) -> Any:

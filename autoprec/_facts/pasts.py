@@ -21,6 +21,8 @@ class Past(NamedTuple):
         reduced: Whether it is a reduction of such a widened value.
         exact: Whether it is such a widened value itself, at most moved since.
         spectrum: Whether it derives from a Fourier transform, with no logarithm or matmul since.
+        grown: Whether it is an exponential that nothing has shifted or normalised.
+        tamed: Whether it holds a maximum, or a sum of exponentials, which would do that.
         solved: Whether it derives from a factorisation or a solve, with no matmul since.
         mapped: How many arrays it stands for, under the `vmap`s around the block.
     """
@@ -30,24 +32,37 @@ class Past(NamedTuple):
     reduced: bool = False
     exact: bool = False
     spectrum: bool = False
+    grown: bool = False
+    tamed: bool = False
     solved: bool = False
     mapped: int = 1
 
+    @property
+    def is_telling(self) -> bool:
+        """Whether a rule by use reads it in eager code too."""
+        return self.exact or self.spectrum or self.grown or self.tamed or self.solved
+
 
 UNKNOWN, ACTIVATION = Past(), Past(activation=True)
-_SOURCES = safety.FOURIER | safety.FACTORISES
+_SOURCES = safety.FOURIER | safety.FACTORISES | safety.EXP | safety.EXTREME
+_BOUNDS = safety.LOG | safety.TAME | safety.PERIODIC | safety.COMPARES | safety.MULTIPLIES
 
 
 def after(op: Any, avals: Sequence[Aval], pasts: Sequence[Past], result: Aval) -> Past:
     """Returns the past of a result of an op other than a product, given its operands'."""
     kind, traits = safety.kind_of(op), summaries.traits_of(op)
     widens = kind == safety.CAST and avals[0].dtype in NARROW
-    if not widens and not traits & _SOURCES and {*pasts} <= {UNKNOWN, ACTIVATION}:
+    name = _jax.name_of(op.primitive, op.params)
+    grows = name == "cumprod" or (name == "pow" and size_of(avals[-1]) > 1)
+    if not (widens or grows or traits & _SOURCES) and {*pasts} <= {UNKNOWN, ACTIVATION}:
         return ACTIVATION if ACTIVATION in pasts else UNKNOWN
     spectrum = traits & safety.FOURIER or (
         any(x.spectrum for x in pasts) and not traits & safety.LOG
     )
+    grown, tamed = _growth(kind, traits | safety.EXP * grows, pasts)
     past = Past(
+        grown=grown,
+        tamed=tamed,
         activation=any(x.activation for x in pasts),
         spectrum=bool(spectrum) and not traits & safety.MULTIPLIES,
         solved=bool(traits & safety.FACTORISES) or any(x.solved for x in pasts),
@@ -67,6 +82,18 @@ def after(op: Any, avals: Sequence[Aval], pasts: Sequence[Past], result: Aval) -
     moves = kind == safety.MOVE or (kind != safety.CALL and bool(traits & safety.LABEL))
     exact = moves and all(x.exact for aval, x in pairs if dtype_of(aval) in CASTABLE)
     return past._replace(widened_from=widened[0][1].widened_from, reduced=reduced, exact=exact)
+
+
+def _growth(kind: str, traits: int, pasts: Sequence[Past]) -> tuple[bool, bool]:
+    """Returns a result's `grown` and `tamed`. A small call counts as all its ops at once."""
+    grown, tamed = any(x.grown for x in pasts), any(x.tamed for x in pasts)
+    if traits & _BOUNDS and kind != safety.LINEAR and not traits & (safety.EXTREME | safety.PICKS):
+        return False, False
+    if traits & safety.EXP:
+        return not tamed and not traits & (safety.EXTREME | safety.SUMS | safety.LOG), False
+    sums = kind == safety.SUM or traits & safety.SUMS
+    tamed = bool(tamed or traits & safety.EXTREME or (grown and sums))
+    return grown and not tamed, tamed
 
 
 def of_array(array: _jax.Array) -> Past:
@@ -108,6 +135,8 @@ class Pasts(_jax.Walker[Past]):
             one.activation or other.activation,
             *(one if same else UNKNOWN)[1:4],  # type: ignore[arg-type]
             spectrum=one.spectrum or other.spectrum,  # type: ignore[misc]
+            grown=one.grown or other.grown,
+            tamed=one.tamed or other.tamed,
             solved=one.solved or other.solved,
             mapped=max(one.mapped, other.mapped),
         )

@@ -87,6 +87,16 @@ def dot_sizes(eqn: Eqn) -> tuple[int, int, int]:
     return m, k, n
 
 
+def multiplications(eqn: Eqn) -> int:
+    """Returns about how many a matmul makes."""
+    outputs, kernel = size_of(eqn.outvars[0].aval), eqn.invars[1].aval
+    if eqn.primitive.name == "dot_general":
+        return outputs * dot_sizes(eqn)[1]
+    numbers = eqn.params.get("dimension_numbers")
+    channels = kernel.shape[numbers.rhs_spec[0] if numbers else -1]
+    return outputs * size_of(kernel) // (size_of(channels) or 1)
+
+
 def is_product(eqn: Eqn) -> bool:
     """Returns whether an op is a matmul of floats, and not a scaling or a sum written as one."""
     if safety.kind_of(eqn) != safety.MATMUL or dtype_of(eqn.outvars[0].aval) not in CASTABLE:

@@ -3,6 +3,7 @@
 JAX has no public form of these yet. Each can go when `jax.extend` gains one.
 """
 
+from autoprec._jax.branching import *
 from autoprec._jax.capture import *
 from autoprec._jax.cudnn import *
 from autoprec._jax.deferring import *

@@ -410,11 +410,11 @@ def linearized(fn: Callable[..., Any], avals: Sequence[Aval], moving: Sequence[i
 
 
 def equation(
-    primitive: Primitive, params: Any, operands: Sequence[Any], results: Sequence[Any]
+    primitive: Primitive, params: Any, operands: Sequence[Aval], results: Sequence[Aval]
 ) -> Eqn:
-    """Returns an equation, with new variables, for an op that has been bound on these values."""
+    """Returns an equation, with new variables of these types for its operands and results."""
     where = source.SourceInfo(None, source.NO_NAMES)
-    invars, outvars = ([Var(x.aval) for x in values] for values in (operands, results))
+    invars, outvars = ([Var(x) for x in avals] for avals in (operands, results))
     return core.new_jaxpr_eqn(invars, outvars, primitive, params, core.no_effects, where)
 
 
@@ -434,6 +434,13 @@ def behind_loop_test(params: Params) -> tuple[Jaxpr, Jaxpr]:
 def is_library(jaxpr: AnyJaxpr) -> bool:
     """Returns whether the traced function is one of JAX's own."""
     return source.JAX_FOLDER in (split_closed(jaxpr)[0].debug_info.func_src_info or "")
+
+
+def name_of(primitive: Primitive, params: Params) -> str:
+    """Returns an op's name. In eager code, a function of `jnp` is a jit that stands for one."""
+    if primitive.name != JIT or not is_library(params["jaxpr"]):
+        return primitive.name
+    return {"subtract": "sub", "power": "pow"}.get(name := params["name"].lstrip("_"), name)
 
 
 def is_plain_jit(primitive: Primitive, params: Params) -> bool:

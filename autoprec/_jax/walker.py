@@ -1,10 +1,12 @@
 """The one walker: takes an analysis through calls, branches and loops."""
 
 import functools
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
-from autoprec._jax.jaxprs import bodies, split_closed
+from autoprec._jax.jaxprs import bodies, split_closed, variables
 from autoprec._jax.types import AnyJaxpr, Atom, Eqn, Literal, Params
 
 Fact = TypeVar("Fact")
@@ -64,6 +66,25 @@ def scan_arity(params: Params) -> tuple[int, int]:
     return len(consts), len(carries)
 
 
+def counted_trips(loop: Eqn) -> int | None:
+    """Returns how often a while loop runs at most, if it counts up from one literal to another."""
+    step, test = entered(loop)
+    body, cond = (split_closed(x.jaxpr)[0] for x in (step, test))
+    eqns = [eqn for eqn in cond.eqns if eqn.primitive.name != "convert_element_type"]
+    if [eqn.primitive.name for eqn in eqns] != ["lt"]:
+        return None
+    (counter, end), carries = eqns[0].invars, cond.invars[test.carries.start :]
+    if counter not in carries or counter.aval.dtype.kind != "i":
+        return None
+    i = carries.index(counter)
+    start, before = step.split(loop.invars)[1][i], body.invars[step.carries[i]]
+    for add in (eqn for eqn in body.eqns if eqn.primitive.name == "add"):
+        counts = add.invars[0] is before and add.outvars[0] is body.outvars[i]
+        if counts and not variables([start, add.invars[1], end]):
+            return int(end.val - start.val)
+    return None
+
+
 class Walker(Generic[Fact]):
     """A forward analysis. A subclass says what one op does to its facts, and how two facts join."""
 
@@ -82,6 +103,10 @@ class Walker(Generic[Fact]):
     def row(self, stack: Fact) -> Fact:
         """Returns the fact of one row, as a scan takes it."""
         return stack
+
+    def trips(self, loop: Eqn) -> int | None:
+        """Returns how often a loop runs at most, if that is known."""
+        return loop.params.get("length")
 
     def facts(self, jaxpr: AnyJaxpr, inputs: Sequence[Fact], path: Path = ()) -> dict[Any, Fact]:
         """Returns the fact of each of a jaxpr's variables."""
@@ -104,7 +129,7 @@ class Walker(Generic[Fact]):
         operands, given, returned = list(operands), [], []
         for body in entered(eqn):
             carried = [body.operands[i] for i in body.carries] if body.returns else []
-            while True:
+            for trip in itertools.count(1):
                 before = [self.join(operands[i], operands[i]) for i in carried]
                 for i, fact in zip(carried, before, strict=True):
                     operands[i] = fact
@@ -113,7 +138,7 @@ class Walker(Generic[Fact]):
                 results = self.results(body.jaxpr, inputs, (*path, eqn))
                 for n, i in enumerate(carried):
                     operands[i] = results[n] = self.join(operands[i], results[n])
-                if results[: len(carried)] == before:
+                if results[: len(carried)] == before or trip >= (self.trips(eqn) or math.inf):
                     break
             given.append(inputs)
             if body.returns:

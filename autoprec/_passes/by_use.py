@@ -14,7 +14,7 @@ from autoprec._cast import by_use, decisions, marks
 from autoprec._cast.op import Op
 from autoprec._cast.region import Site, change
 from autoprec._cast.values import Value
-from autoprec._facts import roundings, summaries
+from autoprec._facts import regions, roundings, summaries
 from autoprec._formats.matmul import Matmul
 from autoprec._jax import AnyJaxpr, Eqn, Path, size_of
 from autoprec._passes.program import Program
@@ -30,14 +30,14 @@ def widen(program: Program) -> Program:
         return dataclasses.replace(program, site=site)
     mapped = max((past.mapped for past in program.pasts.values()), default=1)
     walker = roundings.Roundings(mapped)
-    results = walker.results(program.jaxpr, list(map(roundings.new, program.inputs)))
+    results = walker.results(program.jaxpr, [regions.new(x, x.aval) for x in program.inputs])
     unsafe = dict(walker.unsafe)
     if use := program.site.feeds:
         for shown, atom in zip(results, program.outputs, strict=True):
-            unsafe |= dict.fromkeys(walker.needs(use, shown, size_of(atom.aval)), ())
+            unsafe |= dict.fromkeys(walker.needs(use, shown.products, size_of(atom.aval)), ())
     for product in walker.products.values():
         if not product.fed and is_last(product.path, site, mapped, len(walker.products) == 1):
-            unsafe[product, uses.LAST] = ()
+            unsafe[product, uses.SHARP] = ()
     labels = collections.defaultdict(list)
     for (product, use), reader in unsafe.items():
         for path, label in labels_for(site, product.path, use, reader):
@@ -56,12 +56,13 @@ def labels_for(top: Site, path: Path, use: uses.Use, reader: Path) -> Iterator[t
         operands = [Value(None, x.aval) for x in path[-1].invars]
         format = decisions.matmul_format(Op.of(path[-1], operands, site))[2].ran_in
     else:
-        yield path, _label("use", use)
+        yield path, _label("adapter" if use is uses.ADAPTER else "use", use)
         # A custom derivative has rules that make the same results again.
         calls = (i for i, eqn in enumerate(path, 1) if eqn.primitive.name in _jax.CUSTOM_RULES)
         yield from ((path[:i], _label("feeds", use)) for i in calls)
         return
-    if reader and use.gets == uses.THROUGHOUT and format not in ("", "f32", "bf16x6"):
+    wide = ("", "f32", "bf16x6", *["bf16x3"] * (use.gets == uses.PASSES))
+    if reader and use.gets in (uses.THROUGHOUT, uses.PASSES) and format not in wide:
         why = "a module rule or a block sets its format"
         reason = f"a {format} matmul {use.matmul}, and needs {use.gets}, but {why}"
         yield reader, marks.note("hazard", use.name, reason)

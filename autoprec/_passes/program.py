@@ -218,14 +218,16 @@ class Program:
         return _jax.evaluate(self.jaxpr, operands, apply, constant=constant)
 
 
-def copied(eqns: Sequence[Eqn], renamed: Sequence[Var]) -> tuple[list[Eqn], dict[Var, Var]]:
-    """Returns the equations with a new variable for each of `renamed`, and the original of each."""
-    new = {var: Var(var.aval) for var in renamed}
+def renamed(eqn: Eqn, new: Mapping[Var, Var]) -> Eqn:
+    """Returns an equation with others in place of some of its variables."""
+    both = (eqn.invars, eqn.outvars)
+    return eqn.replace(*([new.get(x, x) if isinstance(x, Var) else x for x in xs] for xs in both))
 
-    def swap(atoms: Sequence[Atom]) -> list[Atom]:
-        return [new.get(x, x) if isinstance(x, Var) else x for x in atoms]
 
-    copies = [eqn.replace(swap(eqn.invars), swap(eqn.outvars)) for eqn in eqns]
+def copied(eqns: Sequence[Eqn], replaced: Sequence[Var]) -> tuple[list[Eqn], dict[Var, Var]]:
+    """Returns the equations with new variables for those `replaced`, and the original of each."""
+    new = {var: Var(var.aval) for var in replaced}
+    copies = [renamed(eqn, new) for eqn in eqns]
     return copies, {copy: var for var, copy in new.items()}
 
 

@@ -10,6 +10,7 @@ import numpy as np
 F32: np.dtype = np.dtype(jnp.float32)
 BF16: np.dtype = np.dtype(jnp.bfloat16)
 FP16: np.dtype = np.dtype(jnp.float16)
+FP16_MAX = 65504.0
 
 NARROW = frozenset((BF16, FP16))
 CASTABLE = NARROW | {F32}

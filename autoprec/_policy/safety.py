@@ -181,7 +181,7 @@ SAFETY_LIST: dict[str, Entry] = {
             "a kernel chooses its own precision"),
     **_rows(KEEP, OTHER,
             {"cholesky cholesky_update custom_linear_solve eig eigh geqp3 geqrf hessenberg lu qr "
-             "schur svd triangular_solve tridiagonal_solve": FACTORISES,
+             "schur svd triangular_solve tridiagonal_solve linear_solve": FACTORISES,
              "householder_product ormqr symmetric_product tridiagonal": 0, "fft": FOURIER},
             "linear algebra and FFTs need the precision that they were written in"),
     **_rows(KEEP, OTHER,

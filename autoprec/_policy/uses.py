@@ -1,11 +1,21 @@
-"""The safety list by use: matmuls that are unsafe for what they read, or for what reads them."""
+"""The safety list by use: matmuls that are unsafe for what they read, or for what reads them.
+
+A *linear region* is a set of matmuls joined only by sums, scalings and moves. A network's are
+short, since a norm or a nonlinearity follows each layer. Numerical code has neither.
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
 # Narrow operands and a narrow result are separate choices. The accumulator is float32 anyway, so
 # a float32 result costs only its bytes.
-STRENGTHS = THROUGHOUT, RANGE, RESULT = "float32 throughout", "bf16's range", "a float32 result"
+STRENGTHS = THROUGHOUT, PASSES, RANGE, RESULT = (
+    "float32 throughout",
+    "float32 throughout, or three bf16 passes if it is large",
+    "bf16's range",
+    "a float32 result",
+)
+LARGE = 2**32  # Multiplications.
 
 
 class Use(NamedTuple):
@@ -22,43 +32,34 @@ class Use(NamedTuple):
 
 # fmt: off
 USES = (
-    WIDENED := Use(
-        "widened", "reads an operand that the model widened from 16 bits", RESULT,
-        "the cast asks for more than 16 bits, and the operands lose nothing by being narrow"),
-    CONDENSING := Use(
-        "condensing", "has a result far smaller than its operands", RESULT,
-        "the bytes are few, and the long sums of a Gram matrix overflow fp16"),
-    SHARP := Use(
-        "sharp", "feeds a softmax, log-sum-exp, arg-max, ranking, sine or cosine", RESULT,
-        "these read absolute differences, and bf16 rounds a value of 32 by up to 0.125"),
-    LAST := Use(
-        "last", "feeds no other matmul", RESULT,
-        "rounding would save nothing, and logits that leave the block must be the loss's"),
-    THIN := Use(
-        "thin", "contracts at most four elements over many rows, or filters channels one by one",
-        THROUGHOUT,
-        "matrix units gain nothing, and coordinates and local variances need the bits"),
-    ROUTER := Use(
-        "router", "is small and feeds a top-k or a sort", THROUGHOUT,
-        "a rounding picks another expert"),
-    DISTANCE := Use(
-        "distance", "is the cross term of a squared distance", THROUGHOUT,
-        "it cancels against the float32 norms"),
-    INDEX := Use(
-        "index", "feeds a cast to an integer", THROUGHOUT,
-        "bf16 cannot hold every integer above 256"),
+    RECURRENCE := Use(
+        "recurrence", "is in a linear region that feeds itself, by a loop or a long chain", PASSES,
+        "each rounding would be carried on and multiplied, as in filters, powers and poses"),
     LINEAR_ALGEBRA := Use(
-        "linear_algebra", "feeds a factorisation or a solve", THROUGHOUT,
-        "a rounded covariance is no longer positive definite"),
-    SOLUTION := Use(
-        "solution", "is not large, and reads the result of a factorisation or a solve", THROUGHOUT,
-        "a posterior covariance subtracts it from a value of nearly the same size"),
+        "linear_algebra",
+        "is in a region that meets a solve or a factorisation, or in a loop to a tolerance",
+        THROUGHOUT,
+        "a rounded covariance is not positive definite, and no loop converges below the rounding"),
+    CANCELLATION := Use(
+        "cancellation", "is in a region that is subtracted from something of the same values",
+        THROUGHOUT,
+        "only the rounding is left of a distance, a covariance or one minus a cosine"),
+    ROUTER := Use(
+        "router", "is in a region that feeds an index, or a ranking of few choices", THROUGHOUT,
+        "a rounding picks another expert, and bf16 cannot hold every integer above 256"),
+    THIN := Use(
+        "thin", "contracts at most four elements, or filters channels one by one", THROUGHOUT,
+        "matrix units gain nothing, and coordinates and local variances need the bits"),
+    ADAPTER := Use(
+        "adapter", "reads a weight with a low-rank term that cannot be multiplied on its own",
+        PASSES,
+        "a small term is rounded away with the weight"),
     SPECTRUM := Use(
-        "spectrum", "reads a spectrum under fp16", RANGE,
-        "the power in one bin passes 65504, and that in others underflows"),
-    TOLERANCE := Use(
-        "tolerance", "is in a loop that stops on a tolerance", THROUGHOUT,
-        "the loop cannot converge below the rounding noise"),
+        "spectrum", "reads a spectrum or an unnormalised exponential under fp16", RANGE,
+        "some of its values pass 65504, and others underflow"),
+    SHARP := Use(
+        "sharp", "would be rounded only to be widened again", RESULT,
+        "a softmax or a caller reads absolute differences, and bf16 rounds 32 by up to 0.125"),
 )
 # fmt: on
 

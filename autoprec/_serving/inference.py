@@ -14,7 +14,7 @@ from autoprec._cast.region import CURRENT
 from autoprec._formats.int8 import to_int8
 from autoprec._formats.operands import largest
 from autoprec._formats.scaling import to_fp8
-from autoprec._policy.dtypes import F32, squash, suggest
+from autoprec._policy.dtypes import F32, FP16, FP16_MAX, squash, suggest
 from autoprec._policy.fp8 import Scaled
 from autoprec._policy.policy import PolicyLike, get_policy
 from autoprec._serving import reads, stored, trees
@@ -72,6 +72,9 @@ def for_inference(
                 f"for_inference left every parameter as it is: under {policy}, none is read by "
                 "16-bit matmuls alone. autoprec.explain shows what each matmul runs in."
             )
+        for path, x, form in zip(outline.paths, arrays, forms, strict=True):
+            if form and form.dtype == FP16:
+                _check_range(x, trees.name(path))
         saved = [_store(x, form, bits) for x, form in zip(arrays, forms, strict=True)]
         # `serve` must hold no array, so that the caller can free the wide parameters.
         dtypes = [aval.dtype for aval in program.in_avals[: len(arrays)]]
@@ -98,9 +101,9 @@ def _server(
             shapes.append(jax.typeof(values).update(dtype=dtype))
         program, others, results = _trace(fn, outline, shapes, args, kwargs)
         if wide := reads.read_wider(program, forms):
-            warn(
+            raise ValueError(
                 f"With these arguments {trees.name(outline.paths[wide[0]])} is read in more than "
-                "the 16 bits that are stored, so the result differs from autocast's. Keep it "
+                "the 16 bits that are stored, so the result would differ from autocast's. Keep it "
                 "wide with a module rule, or give for_inference these arguments as the example."
             )
         return results.fill(stored.run(program, *operands, *others))
@@ -149,6 +152,17 @@ def _rounding(weights: Any) -> str | None:
         f"weights={shown} is not a way to store weights.{hint} Use 'int8', 'fp8', or None for the "
         "policy's 16 bits."
     )
+
+
+def _check_range(x: Any, name: str) -> None:
+    if isinstance(x, (jax.ShapeDtypeStruct, jax.core.Tracer)):
+        return
+    largest = float(jnp.max(jnp.abs(x), initial=0, where=jnp.isfinite(x)))
+    if largest > FP16_MAX:
+        raise ValueError(
+            f"{name} holds a value of {largest:g}, which is infinite in float16. Serve under "
+            "'bf16', or give its layer a module rule for 'bf16' or 'f32'."
+        )
 
 
 def _store(x: Any, form: reads.Form | None, bits: str | None) -> Any:

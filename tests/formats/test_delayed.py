@@ -222,7 +222,7 @@ def test_control_flow_and_devices_record_one_maximum(loss_fn):
 
 def test_a_forward_pass_can_use_the_state_and_a_while_loop():
     def doubling(params, x):
-        return lax.while_loop(lambda x: x[0, 0] < 5, lambda x: x @ params["w"], x)
+        return lax.while_loop(lambda x: x[0, 0] < 5, lambda x: jax.nn.relu(x @ params["w"]), x)
 
     params = {"w": 2 * np.eye(8, dtype=np.float32)}
     out, state = first_step(wrap(INPUTS, doubling, lambda f: f), params, with_maxima(1))

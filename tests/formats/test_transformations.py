@@ -48,7 +48,7 @@ TRANSFORMATIONS = {
     "scan": lambda f: gradient(lambda x, w: lax.scan(lambda x, _: (x, f(x, w)), x, length=2)[1]),
     "cond": lambda f: gradient(lambda x, w: lax.cond(x[0, 0] < 9, f, lambda x, _: x, x, w)),
     "remat": lambda f: gradient(jax.checkpoint(lambda x, w: f(x, w) * 2)),
-    "grad of vmap": lambda f: gradient(jax.vmap(lambda x, w: f(x.reshape(3, 4), w[:4]), (0, None))),
+    "grad of vmap": lambda f: gradient(jax.vmap(lambda x, w: f(x.reshape(2, 6), w[:6]), (0, None))),
     "vmap of grad": lambda f: lambda x, w: jax.vmap(gradient(f), (1, None))(x.reshape(4, 2, 12), w),
     "vmap of weights": lambda f: gradient(
         jax.vmap(lambda x, w: f(x, w.reshape(12, 1) * W), (None, 1))

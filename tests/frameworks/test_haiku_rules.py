@@ -95,7 +95,10 @@ def _scan(f, x):
 
 
 def _while(f, x):
-    return f(x) if hk.running_init() else hk.while_loop(lambda x: x.sum() < 1, f, x)
+    def step(x):
+        return jnp.tanh(f(x))
+
+    return step(x) if hk.running_init() else hk.while_loop(lambda x: x.sum() < 1, step, x)
 
 
 TRANSFORMATIONS = {

@@ -9,7 +9,7 @@ import autoprec
 from autoprec._frameworks import registry
 
 
-def test_a_registered_framework_gets_rules_paths_and_its_import_alias(monkeypatch):
+def test_a_registered_framework_gets_rules_and_paths(monkeypatch):
     class Module:
         pass
 
@@ -27,7 +27,7 @@ def test_a_registered_framework_gets_rules_paths_and_its_import_alias(monkeypatc
             return self.head(self.body(x))
 
     monkeypatch.setitem(sys.modules, "toy", types.SimpleNamespace(Module=Module, Dense=Dense))
-    framework = registry.Framework("toy", {"toy": "ty"}, is_layer=lambda cls: True)
+    framework = registry.Framework("toy", is_layer=lambda cls: True)
     registry.register(framework)
     try:
         policy = autoprec.get_policy("bf16", modules={Dense: "fp16"})
@@ -36,6 +36,6 @@ def test_a_registered_framework_gets_rules_paths_and_its_import_alias(monkeypatc
             ("body", "fp16"),
             ("head", "fp16"),
         ]
-        assert "modules={'head': 'f32', ty.Dense: 'fp16'}" in str(report)
+        assert "modules={'head': 'f32', Dense: 'fp16'}" in str(report)
     finally:
         registry.FRAMEWORKS.remove(framework)

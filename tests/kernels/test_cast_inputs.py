@@ -53,11 +53,21 @@ def test_a_pallas_kernel_and_its_rule_run_narrow(around, policy, dtype):
         out, pull_back = jax.vjp(autoprec.autocast(policy)(AROUND[around](dense)), x, w)
         return out, *pull_back(jnp.asarray(W))
 
-    assert jaxprs.operand_dtypes(jaxprs.trace(step, X, W), "pallas_call") == {np.dtype(dtype).name}
+    traced = jaxprs.operand_dtypes(jaxprs.trace(step, X, W), "pallas_call")
+    assert traced == {np.dtype(dtype).name, "bfloat16"}  # That is for values beyond fp16's range.
     x, w = rounded(X, dtype), rounded(W, dtype)
     for got, want in zip(jax.jit(step)(X, W), (x @ w, w @ w.T, x.T @ w), strict=True):
         assert got.dtype == F32
         np.testing.assert_allclose(got, want, rtol=jnp.finfo(dtype).eps, atol=1e-5)  # One rounding.
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.vmap], ids=["eager", "jit", "vmap"])
+def test_a_finite_value_stays_finite_under_fp16(wrap):
+    attend = autoprec.cast_inputs(lambda scores, bias: jax.nn.softmax(scores + bias))
+    bias = np.where(np.tri(16, k=-1), 0, -1e9).astype(np.float32)  # The first row is all hidden.
+    assert np.isnan(attend(X.astype(FP16), jnp.asarray(bias).astype(FP16))).any()
+    actual = wrap(autoprec.autocast("fp16")(attend))(X, bias)
+    np.testing.assert_allclose(actual, attend(X, bias), atol=2**-7)  # A few roundings to bf16.
 
 
 def test_it_changes_nothing_outside_autocast_or_where_that_is_disabled():
@@ -115,7 +125,8 @@ def sixteen_bits_only(x):
 
 def test_reports_take_a_kernel_that_refuses_float32():
     model = autoprec.cast_inputs(sixteen_bits_only)
-    assert {op.dtype for op in autoprec.explain(model, "fp16", argnums=None)(X).ops} == {"fp16"}
+    ops = autoprec.explain(model, "fp16", argnums=None)(X).ops
+    assert {op.dtype for op in ops if op.name in ("add", "argmax")} == {"fp16"}
     assert not autoprec.audit(model, "fp16")(X).needs_action
     with pytest.raises(NotImplementedError, match="16 bits only"):
         autoprec.explain(model)(X)
@@ -144,7 +155,7 @@ def test_a_rule_for_a_module_chooses_the_dtype():
 
     policy = autoprec.get_policy("bf16", modules={Head: "fp16"})
     model = hk.transform(lambda x: Head()(x))
-    assert kernel_dtypes(lambda x: model.apply({}, None, x), policy, X) == {"float16"}
+    assert kernel_dtypes(lambda x: model.apply({}, None, x), policy, X) == {"float16", "bfloat16"}
 
 
 def test_audit_compares_the_kernel_with_float32_and_widens_it():

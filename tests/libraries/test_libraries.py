@@ -103,6 +103,12 @@ def matrix_free(a):
     return solution.value, solution.stats["num_steps"]
 
 
+def low_rank_system(h):
+    operator = lineax.MatrixLinearOperator(h @ h.T + jnp.eye(16))
+    solution = lineax.linear_solve(operator, normal(1, 16), lineax.BiCGStab(1e-4, 1e-4))
+    return solution.value, solution.stats["num_steps"]
+
+
 SQUARE = normal(0, 32, 32) / 6
 SOLVERS = {
     "diffrax_tsit5": (adaptive_ode, normal(0, 2, 16, 16) / 4),
@@ -113,6 +119,7 @@ SOLVERS = {
     "lineax_bicgstab": (functools.partial(linear, lineax.BiCGStab(1e-4, 1e-4)), SQUARE),
     "lineax_cg": (functools.partial(linear, lineax.CG(1e-4, 1e-4)), SQUARE),
     "lineax_cholesky": (functools.partial(linear, lineax.Cholesky()), SQUARE),
+    "lineax_low_rank": (low_rank_system, normal(0, 16, 8)),
     "lineax_matrix_free": (matrix_free, SQUARE),
 }
 
@@ -137,6 +144,28 @@ def test_a_solver_converges_as_in_float32(name, policy):
     assert steps <= 1.25 * want_steps + 1
     assert relative(solution, want_solution) < 0.01
     assert relative(gradient, want_gradient) < 0.05
+
+
+def test_an_ode_with_fixed_steps_has_narrow_matmuls(policy):
+    def loss(w):
+        term = diffrax.ODETerm(lambda t, y, w: jnp.tanh(y @ w[0]) @ w[1])
+        solution = diffrax.diffeqsolve(term, diffrax.Heun(), 0, 1, 0.1, normal(1, 32, 64), args=w)
+        return jnp.square(solution.ys[-1]).mean()
+
+    w, cast = normal(0, 2, 64, 64) / 8, autoprec.autocast(policy)(loss)
+    assert jaxprs.narrow_share(jaxprs.trace(cast, w)) > 0.99
+    assert relative(compiled(jax.grad(cast), w)(w), jax.grad(loss)(w)) < 0.01
+
+
+def test_a_numpyro_low_rank_normal_has_its_density(policy):
+    factor, noise = 3 * normal(0, 64, 8), jnp.full(64, 0.01)
+    samples = normal(1, 32, 8) @ factor.T + normal(2, 32, 64) / 10
+
+    def density(factor):
+        return dist.LowRankMultivariateNormal(jnp.zeros(64), factor, noise).log_prob(samples)
+
+    cast = compiled(autoprec.autocast(policy)(density), factor)
+    assert relative(cast(factor), density(factor)) < 0.01
 
 
 def train(loss, params, steps, rate):

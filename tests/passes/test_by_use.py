@@ -139,27 +139,27 @@ def norms_squared(z, c):
 
 # name: the program, the format, its rule, whether eager code gets it, the error and its limit
 UNSAFE = {
-    "widened head": (widened_head, "bf16", "widened", True, worst, 0.01),
+    "widened head": (widened_head, "bf16", "sharp", True, worst, 0.01),
     "attention": (attention, "bf16", "sharp", False, relative_error, 0.01),
     "pixels": (pixels, "bf16", "thin", True, worst, 0.1),
-    "gram": (gram, "fp16", "condensing", True, relative_error, 0.001),
+    "gram": (gram, "fp16", "sharp", True, relative_error, 0.001),
     "local variance": (local_variance, "bf16", "thin", True, relative_error, 0.01),
     "router": (router, "bf16", "router", False, differing, 0.00025),
     "by sort": (router_by_sort, "bf16", "router", False, differing, 0.00025),
-    "neighbours": (neighbours, "bf16", "distance", False, differing, 0.01),
-    "by einsum": (lambda: neighbours(norms_by_einsum), "bf16", "distance", False, differing, 0.01),
-    "by norm": (lambda: neighbours(norms_squared), "bf16", "distance", False, differing, 0.01),
-    "scaled": (lambda: neighbours(norms_scaled), "bf16", "distance", False, differing, 0.01),
+    "neighbours": (neighbours, "bf16", "cancellation", False, differing, 0.01),
+    "einsum": (lambda: neighbours(norms_by_einsum), "bf16", "cancellation", False, differing, 0.01),
+    "by norm": (lambda: neighbours(norms_squared), "bf16", "cancellation", False, differing, 0.01),
+    "scaled": (lambda: neighbours(norms_scaled), "bf16", "cancellation", False, differing, 0.01),
     "jittered": (jittered, "bf16", "linear_algebra", False, relative_error, 0.001),
-    "posterior": (posterior_variance, "bf16", "solution", True, relative_error, 0.01),
-    "index": (index, "bf16", "index", False, differing, 1e-9),
+    "posterior": (posterior_variance, "bf16", "linear_algebra", True, relative_error, 0.01),
+    "index": (index, "bf16", "router", False, differing, 1e-9),
     "filterbank": (filterbank, "fp16", "spectrum", True, worst, 0.02),
     "cholesky": (covariance, "bf16", "linear_algebra", False, relative_error, 0.001),
     "solve": (
         lambda: covariance(lambda c: jnp.linalg.solve(c, jnp.ones(32))),
         "bf16", "linear_algebra", False, relative_error, 0.001,
     ),
-    "fixed point": (fixed_point, "bf16", "tolerance", True, relative_error, 1),
+    "fixed point": (fixed_point, "bf16", "linear_algebra", True, relative_error, 1),
 }  # fmt: skip
 
 

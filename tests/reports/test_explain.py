@@ -90,6 +90,7 @@ def test_names_the_reason_for_each_wide_matmul():
         x = jnp.dot(x, x, precision="highest")
         with autoprec.autocast(enabled=False):
             x = x @ x
+        x = jnp.tanh(x)
         return (x @ x)[0] @ x[0]
 
     report = autoprec.explain(model, autoprec.get_policy("bf16", modules={"head": "f32"}))(SQUARE)
@@ -123,7 +124,7 @@ def test_counts_all_devices_and_ragged_dots_but_no_dead_code():
 
 def test_says_what_it_cannot_know_about_a_while_loop():
     def power(x):
-        return jax.lax.while_loop(lambda y: y.sum() < 9, lambda y: y @ x, x)
+        return jax.lax.while_loop(lambda y: y.sum() < 9, lambda y: jnp.exp(y @ x), x)
 
     report = autoprec.explain(power, "bf16")(SQUARE)
     assert (report.narrow_share, report.saved_bytes) == (1, None)

@@ -79,7 +79,11 @@ def test_a_rule_that_cannot_act_is_a_hazard():
 
     report = autoprec.explain(model, "bf16", argnums=None)(array(64, 64), array(64, 64))
     (hazard,) = report.hazards
-    assert (hazard.kind, hazard.dtype, hazard.source) == ("index", "bf16", line_of(model, "astype"))
+    assert (hazard.kind, hazard.dtype, hazard.source) == (
+        "router",
+        "bf16",
+        line_of(model, "astype"),
+    )
     assert hazard.reason in str(report)
 
 

@@ -40,10 +40,11 @@ def test_the_rules_change_the_chosen_layers_and_no_others():
     def model(x):
         for path in paths:
             x = (jax.named_call(jnp.dot, name="/".join(path)) if path else jnp.dot)(x, x)
+            x = jnp.tanh(x)
         return x
 
     for wide in itertools.product(("bf16", "f32"), repeat=len(paths)):
         choice = {path: "f32" for path, format in zip(paths, wide, strict=True) if format == "f32"}
         policy = search.with_rules(autoprec.get_policy("bf16"), choice, paths, ruled=())
         report = autoprec.explain(model, policy, argnums=None)(jnp.ones((2, 2)))
-        assert tuple(op.dtype for op in report.ops) == wide, policy
+        assert tuple(op.dtype for op in report.ops if op.is_matmul) == wide, policy

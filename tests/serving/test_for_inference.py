@@ -97,7 +97,7 @@ SPELLINGS = {
     "transposed scan": (lambda w, x: scanned(w.transpose(2, 0, 1), x), STACK.T, (8, 1, 2)),
     "reshaped scan": (lambda w, x: scanned(w.reshape(2, 8, 8).mT, x), STACK.reshape(16, 8), (1, 8)),
     "loop": (
-        lambda w, x: lax.fori_loop(0, 2 * (x[0, 0] < 9), lambda i, x: x @ w[i], x),
+        lambda w, x: lax.fori_loop(0, 2 * (x[0, 0] < 9), lambda i, x: jnp.tanh(x @ w[i]), x),
         STACK,
         (2, 1, 8),
     ),
@@ -292,6 +292,14 @@ def test_serve_lets_the_parameters_go():
     assert alive() is None and serve(weights, X).shape == X.shape
 
 
+def test_a_weight_beyond_the_range_of_fp16_is_refused():
+    params = {"w": np.where(np.eye(*W.shape), 1e5, W).astype(np.float32)}
+    with pytest.raises(ValueError, match=r"'w' holds a value of 100000.*'bf16'"):
+        autoprec.for_inference(lambda p, x: x @ p["w"], "fp16")(params, X)
+    serve, weights = autoprec.for_inference(lambda p, x: x @ p["w"], "bf16")(params, X)
+    assert np.isfinite(serve(weights, X)).all()
+
+
 def test_mistakes_are_named():
     def fn(p, x, exact=False):
         return jnp.dot(x, p["w"], precision="highest" if exact else None)
@@ -308,7 +316,7 @@ def test_mistakes_are_named():
         serve({"w": W}, X)
     with pytest.raises(ValueError, match="'w' is missing"):
         serve({}, X)
-    with pytest.warns(autoprec.AutocastWarning, match="'w' is read in more than"):
+    with pytest.raises(ValueError, match="'w' is read in more than"):
         serve(weights, X, exact=True)
 
 

@@ -30,24 +30,25 @@ class Attention(NamedTuple):
 
 def candidates(program: Program) -> Iterator[tuple[Eqn, Eqn, Var]]:
     """Yields each op that may end an attention, with its second dot and its weights."""
-    exponential: set[Var] = set()
-    mixes: dict[Var, tuple[Eqn, Var]] = {}  # By such a dot's result, however moved.
+    exponential: dict[Var, bool] = {}  # With whether the exponential may lie behind a matmul.
+    mixes: dict[Var, list[tuple[Eqn, Var]]] = {}  # By such a dot's result, however moved.
     for eqn in program.eqns:
         operands = _jax.variables(eqn.invars)
+        read = sorted((x for x in operands if x in exponential), key=exponential.__getitem__)
         if summaries.is_product(eqn):
-            weights = next((x for x in operands if x in exponential), None)
-            if weights and eqn.primitive.name == "dot_general" and not site_of(eqn).handled:
-                mixes[eqn.outvars[0]] = eqn, weights
-                yield eqn, eqn, weights
+            if read and eqn.primitive.name == "dot_general" and not site_of(eqn).handled:
+                mixes[eqn.outvars[0]] = [(eqn, weights) for weights in read]
+                yield from ((eqn, eqn, weights) for weights in read)
             continue
         traits = summaries.traits_of(eqn)
-        if traits & safety.EXP or not exponential.isdisjoint(operands):
-            exponential.update(eqn.outvars)
-        mix = next((mixes[x] for x in operands if x in mixes), None) if mixes else None
-        if mix and _moves(eqn):
-            mixes[eqn.outvars[0]] = mix
-        elif mix and eqn.primitive.name in ("div", "mul") and not site_of(eqn).handled:
-            yield eqn, *mix
+        if traits & safety.EXP or read:
+            far = traits & safety.MULTIPLIES or (not traits & safety.EXP and exponential[read[0]])
+            exponential.update(dict.fromkeys(eqn.outvars, bool(far)))
+        found = next((mixes[x] for x in operands if x in mixes), []) if mixes else []
+        if found and _moves(eqn):
+            mixes[eqn.outvars[0]] = found
+        elif found and eqn.primitive.name in ("div", "mul") and not site_of(eqn).handled:
+            yield from ((eqn, *mix) for mix in found)
 
 
 def find(program: Program, last: Eqn, mix: Eqn, weights: Var) -> Attention | None:

@@ -169,21 +169,3 @@ def _bound(roles: Roles, term: Term) -> Side | None:
     if not term.shows or term.atom not in loose:
         return None
     return Side(roles, term.atom, term.layout, _jax.with_eqns(roles.jaxpr, eqns))
-
-
-def choose(safe: Any, fast: Callable[[], Any], exact: Callable[[], Any]) -> Any:
-    """Returns `fast()` if `safe`, and else `exact()`. All examples and devices go one way."""
-    if isinstance(safe, bool):
-        return fast() if safe else exact()
-    safe = _everywhere(safe)
-    if devices := tuple(jax.typeof(safe).mat.varying):  # A branch may hold a sum across them.
-        safe = lax.pmin(safe.astype(jnp.int32), devices) > 0
-    return lax.cond(safe, fast, exact)
-
-
-@jax.custom_batching.custom_vmap
-def _everywhere(flags: jax.Array) -> jax.Array:
-    return flags.all()
-
-
-_everywhere.def_vmap(lambda _size, _mapped, flags: (_everywhere(flags), False))

@@ -65,8 +65,11 @@ def fuse(program: Program) -> Program:
             changed[call] = marks.scoped(call, note)
     for last, mix, weights in finding.candidates(program):
         site = site_of(last)
-        found = _wanted(site) and mix not in changed and finding.find(program, last, mix, weights)
-        if not found or not finding.normalises(found.eqns):
+        is_open = _wanted(site) and mix not in changed and last not in changed
+        if not is_open or not (found := finding.find(program, last, mix, weights)):
+            continue
+        after = _jax.downstream(found.eqns, mix.outvars)
+        if not finding.normalises([x for x in found.eqns if after.isdisjoint(x.outvars)]):
             continue
         if found.scores is None:
             plan: _Fused | str | None = _written(site.policy, found.obstacle)

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from autoprec import _jax
-from autoprec._jax import Array, Deferred, Hardware, Some
+from autoprec._jax import Array, Deferred, Hardware, Some, choose
 from autoprec._passes.attention import cudnn
 from autoprec._passes.attention.blockwise import Blockwise
 from autoprec._passes.attention.kernel import Kernel, call_own
-from autoprec._passes.attention.masks import Masks, choose
+from autoprec._passes.attention.masks import Masks
 from autoprec._passes.attention.roles import Roles
 from autoprec._passes.attention.softmax import Softmax
 

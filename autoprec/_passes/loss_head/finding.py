@@ -46,9 +46,10 @@ class Head:
     def is_large(self, atom: Atom) -> bool:
         return size_of(atom.aval) * SMALL > size_of(self.dot.outvars[0].aval)
 
-    def selections(self) -> set[Var]:
-        """Returns the small values that may equal one of the whole ones, as a maximum does."""
-        found, derived = set(self.whole), {var for eqn in self.eqns for var in eqn.outvars}
+    def selections(self, held: set[Var]) -> set[Var]:
+        """Returns the small values that may equal one of the whole ones that are `held`."""
+        found = {*self.dot.outvars, *held}
+        derived = {var for eqn in self.eqns for var in eqn.outvars}
         for eqn in self.eqns:
             averages = safety.has(eqn, safety.SUMS | safety.MULTIPLIES)
             operands = list(filter(_is_float, derived.intersection(_jax.variables(eqn.invars))))

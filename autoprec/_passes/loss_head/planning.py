@@ -76,7 +76,8 @@ def _replaced(program: Program, head: Head) -> Program | str:
     used = [var for var in made if var in outputs or not inside.issuperset(program.readers[var])]
     results = [var for var in used if not head.is_large(var)]
     # A block may hand out its logits beside their maximum, and the two must then agree.
-    agreeing = head.selections().intersection(results) if head.whole & outputs else set()
+    held = head.whole & outputs
+    agreeing = head.selections(held).intersection(results) if held else set()
     shared = [logits] * bool(agreeing)
     if agreeing and any(e.primitive.name == "slice" and e.outvars[0] in head.whole for e in eqns):
         results, shared = [var for var in results if var not in agreeing], []
