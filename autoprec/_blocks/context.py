@@ -17,7 +17,7 @@ from autoprec._blocks import entering
 from autoprec._blocks.capture import Capture
 from autoprec._blocks.eager import OpByOp
 from autoprec._cast import misses
-from autoprec._cast.region import CURRENT, Region, Report, Site
+from autoprec._cast.region import CURRENT, SCALED, Region, Report, Site
 from autoprec._cast.trees import cast_tree
 from autoprec._policy.policy import Compute, Policy, PolicyLike, get_policy
 
@@ -157,7 +157,7 @@ def reporting(
     override: Callable[[Policy, int], Policy] | None = None,
     matmul: Callable[..., Any] | None = None,
 ) -> Iterator[None]:
-    """Traces for a report: the same program, with a source line for each rewritten op.
+    """Traces for a report: the program as it runs under a loss scale, with source lines.
 
     Args:
         override: Maps each enabled block's policy, and the number of such blocks around it, to
@@ -165,7 +165,7 @@ def reporting(
         matmul: Called as `matmul(format, op, lhs, rhs)` in place of `format.run(op, lhs, rhs)`.
             Both callables become part of JAX's cache keys.
     """
-    with CURRENT(Region(report=Report(override, matmul))):
+    with CURRENT(Region(report=Report(override, matmul))), SCALED(True):
         yield
 
 
@@ -200,6 +200,7 @@ def _block(
         custom_rules=outer.custom_rules and _jax.takes_custom_rules(trace),
         explicit=outer.has_own_format if again else outer.policy is not None,
         report=report,
+        scaled=SCALED.value,
     )
     with contextlib.ExitStack() as stack:
         if policy is not None:  # What it checks is known once its ops have been cast.

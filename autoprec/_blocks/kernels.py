@@ -13,9 +13,10 @@ from autoprec._blocks.capture import Capture
 from autoprec._blocks.context import autocast, current_policy
 from autoprec._blocks.eager import OpByOp
 from autoprec._cast import marks
-from autoprec._cast.region import CURRENT, Site
+from autoprec._cast.region import CURRENT, SCALED, Site
 from autoprec._cast.trees import is_float, split_arrays
 from autoprec._cast.values import cast
+from autoprec._formats.unscaled import with_scaled_gradient
 from autoprec._policy.dtypes import BF16, CASTABLE, F32, FP16, FP16_MAX
 from autoprec._policy.policy import Policy
 
@@ -81,12 +82,30 @@ def cast_inputs(fn: Callable[P, T]) -> Callable[P, T]:
 
         if dtype != FP16:
             return call(dtype)
+        if not SCALED.value:
+            call = functools.partial(_unscaled, call)
         # One that takes only fp16 gets the infinities, as a matmul would.
         ranged = (x for x in (BF16, F32) if _result_dtypes(functools.partial(call, x)) is not None)
         other = next(ranged, None)
         return call(FP16) if other is None else _where_it_fits(leaves, call, other)
 
     return wrapped
+
+
+def _unscaled(call: Callable[[np.dtype], T], dtype: np.dtype) -> T:
+    """Returns `call(dtype)`, with a scale of its own for a gradient in fp16."""
+    joins = []
+
+    def arrays() -> list[Any]:
+        _, found, join = split_arrays(call(dtype))
+        joins.append(join)
+        return found
+
+    if dtype != FP16:
+        return call(dtype)
+    with autocast(enabled=False):
+        results = with_scaled_gradient(arrays)
+    return joins[0](results)
 
 
 def _where_it_fits(leaves: Sequence[Any], call: Callable[[np.dtype], T], other: np.dtype) -> T:

@@ -15,6 +15,7 @@ from autoprec._cast.values import Value
 from autoprec._facts import summaries
 from autoprec._formats.fp8 import format_for
 from autoprec._formats.matmul import Format, Matmul
+from autoprec._formats.unscaled import Unscaled
 from autoprec._jax import is_tracer
 from autoprec._policy import safety, uses
 from autoprec._policy.dtypes import CASTABLE, F32, NAMES, NARROW
@@ -67,6 +68,10 @@ def matmul_format(op: Op, *, eagerly: bool = False) -> tuple[Matmul, Format | No
         rule, compute = safety.FULL, "f32"
     chosen, why = format_for(compute).choose(matmul)
     misses.saw_matmul(compute, why)
+    # A loss scale does not reach a gradient that is taken inside the block.
+    unscaled = not site.region.scaled or (site.differentiated and not site.custom_rule)
+    if chosen.name == "fp16" and unscaled and site.region.custom_rules:
+        chosen = Unscaled()
     if use and not why:
         why = str(use)
     elif by_default and not why:

@@ -8,9 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from autoprec import _jax
 from autoprec._cast.marks import DISABLED, Label, Mark, Note, mark
+from autoprec._policy.dtypes import F32, FP16
 from autoprec._policy.matching import matching_rules, nested_policy
 from autoprec._policy.policy import Compute, Pattern, Policy, pattern_name
 from autoprec._policy.uses import Use, strongest
@@ -37,6 +39,7 @@ class Region:
         custom_rules: Whether the transformations around the block take a `custom_jvp`.
         explicit: Whether the innermost block is an exception inside another.
         report: See `Report`.
+        scaled: Whether a loss scale is in force; see `SCALED`.
     """
 
     policy: Policy | None = None
@@ -46,6 +49,7 @@ class Region:
     custom_rules: bool = True
     explicit: bool = False
     report: Report | None = None
+    scaled: bool = False
 
     def __hash__(self) -> int:
         return self._hash
@@ -79,6 +83,9 @@ class Region:
 # The current thread's `Region`. As a user context it is part of every JAX cache key; otherwise a
 # warm jit cache would skip both our trace and the module interceptors.
 CURRENT = jax.make_user_context(None)
+
+# Whether a loss scale multiplies every gradient that is taken of the code being traced.
+SCALED = jax.make_user_context(False)
 
 # The rules that have ever matched. A cached trace runs no interceptor, so one block cannot tell.
 MATCHED: set[tuple[Policy | None, Pattern]] = set()
@@ -128,6 +135,12 @@ class Site(NamedTuple):
     def policy(self) -> Policy:
         assert self.region.policy is not None
         return self.region.policy
+
+    @property
+    def activation_dtype(self) -> np.dtype:
+        """The policy's, unless gradients without a loss scale would underflow in it."""
+        dtype = self.policy.activation_dtype
+        return F32 if dtype == FP16 and not self.region.scaled else dtype
 
     @property
     def is_plain(self) -> bool:

@@ -14,7 +14,8 @@ from autoprec._jax import Array
 from autoprec._policy.dtypes import F32
 from autoprec._policy.fp8 import ROLES
 from autoprec._training.arrays import find_nodes
-from autoprec._training.state import Progress, find_progress
+from autoprec._training.progress import Progress
+from autoprec._training.state import find_progress
 
 State: TypeAlias = dict[str, dict[str, jax.Array]]
 

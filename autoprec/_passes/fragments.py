@@ -22,6 +22,7 @@ from autoprec._facts.pasts import UNKNOWN, Past, Pasts
 from autoprec._formats.matmul import Format, Matmul
 from autoprec._jax import AnyJaxpr, Array, Atom, Eqn, Literal, Var, dtype_of
 from autoprec._passes.program import (
+    Placed,
     Program,
     Replacement,
     in_rewrite,
@@ -63,6 +64,17 @@ class Fragment:
         other = dataclasses.replace(self)
         vars(other)["jaxpr"] = jaxpr
         return other
+
+    def under_a_loss_scale(self) -> "Fragment":
+        """Returns it as it would run if its gradient were scaled."""
+
+        def scaled(eqn: Eqn) -> Eqn:
+            site = site_of(eqn)
+            region = dataclasses.replace(site.region, scaled=True)
+            return eqn.replace(source_info=Placed(eqn, site._replace(region=region)))
+
+        written = self.written.replace(eqns=list(map(scaled, self.written.eqns)))
+        return dataclasses.replace(self, written=written, key=(self.key, "scaled"))
 
     def op(self, eqn: Eqn, operands: Sequence[Value] = ()) -> Op:
         """Returns one of its ops, at the site where the program wrote it."""

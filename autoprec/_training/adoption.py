@@ -14,7 +14,8 @@ import optax
 from autoprec._jax import is_tracer
 from autoprec._training import nnx_modules
 from autoprec._training.arrays import as_written, find_nodes
-from autoprec._training.state import OptimizerState, Progress
+from autoprec._training.progress import Progress
+from autoprec._training.state import OptimizerState
 
 # Optax's wrappers whose job `autoprec.optimizer` does, and the field that holds what they wrap.
 _WRAPPERS = {

@@ -9,8 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from autoprec._cast.trees import widen
-from autoprec._training import microbatching, nnx_modules, unrounded
+from autoprec._training import coverage, nnx_modules, unrounded
 from autoprec._training.arrays import as_written, check_count
+from autoprec._training.microbatches import batch as batching
+from autoprec._training.microbatches import joining
+from autoprec._training.progress import UnscaledProgress
 from autoprec._training.state import find_progress
 
 
@@ -37,13 +40,15 @@ def value_and_grad(
             filter picks, and changes to its other state are kept.
         has_aux: Whether `fun` returns a pair.
         microbatches: Runs `fun` on this many parts of the batch in turn, with the activation
-            memory of one, and averages the losses and gradients. Part `i` takes the rows
-            `i::microbatches`, so that a sharded batch stays where it is, and its own version of
-            any random key. The auxiliary outputs are stacked along a new first axis.
+            memory of one, for the loss and the gradients of the whole. A count that the loss
+            divides by is taken over the whole batch, and a loss that compares rows is refused.
+            Part `i` takes the rows `i::microbatches`, so that a sharded batch stays where it is,
+            and its own version of any random key. The auxiliary outputs are each part's own,
+            stacked along a new first axis.
         batch_argnums: The positional arguments that hold the batch. By default, all that are
             not differentiated. Keyword arguments and scalars reach each micro-batch whole.
-        weight_fn: Takes the arguments of `fun` and returns a micro-batch's weight in the
-            average, such as its count of tokens. By default they all weigh the same.
+        weight_fn: Takes the arguments of `fun` and returns a micro-batch's weight, such as its
+            count of tokens. The result is then the weighted mean of the parts' own losses.
 
     >>> import autoprec, jax.numpy as jnp, optax
     >>> w = jnp.float16(1)
@@ -68,7 +73,7 @@ def value_and_grad(
 
     def unscaled(scale: jax.Array, /, *args: Any, **kwargs: Any) -> tuple[jax.Array, Any, Any]:
         def scaled_loss(*args: Any) -> tuple[jax.Array, tuple[jax.Array, Any]]:
-            with unrounded.watching() as before_rounding:
+            with coverage.checking(), unrounded.watching() as before_rounding:
                 loss, aux = _loss_and_aux(fun(*args, **kwargs), has_aux)
                 loss = before_rounding(loss)
             with as_written():
@@ -91,20 +96,31 @@ def value_and_grad(
             )
         if not with_nnx:
             nnx_modules.check_stateless([arg for i, arg in enumerate(args) if i in positions])
-        run = functools.partial(unscaled, find_progress(opt_state).loss_scale, **kwargs)
+        progress = find_progress(opt_state)
+
+        def run(*args: Any) -> tuple[jax.Array, Any, Any]:
+            once = functools.partial(unscaled, progress.loss_scale, *args, **kwargs)
+            return coverage.run(once, scaled=not isinstance(progress, UnscaledProgress))
+
         if microbatches == 1:
             loss, aux, grads = run(*args)
         else:
             weigh = None if weight_fn is None else functools.partial(weight_fn, **kwargs)
-            modules = nnx_modules.Threaded(args) if with_nnx else microbatching.Stateless()
-            batch = microbatching.Batch(
-                args, positions, batch_argnums, microbatches, modules.positions
-            )
+            modules = nnx_modules.Threaded(args) if with_nnx else batching.Stateless()
+            batch = batching.Batch(args, positions, batch_argnums, microbatches, modules.positions)
             trained = tuple(args[i] for i in positions)
             if with_nnx:
                 trained = tuple(map(nnx_modules.differentiated, trained, specs))
             like = trained if several else trained[0]
-            loss, aux, grads = microbatching.average(run, weigh, batch, like, modules)
+
+            def step(state: Any, part: Any) -> Any:
+                return modules.call(run, state, batch.arguments(part))
+
+            def loss_fn(*args: Any) -> jax.Array:
+                return _checked(_loss_and_aux(fun(*args, **kwargs), has_aux)[0])
+
+            each = step if weigh else joining.joined(step, loss_fn, batch, modules.state)
+            loss, aux, grads = batching.average(each, weigh, batch, like, modules)
         return ((loss, aux) if has_aux else loss), grads
 
     del grad_fn.__wrapped__  # Or inspect.signature would hide opt_state.

@@ -9,8 +9,9 @@ import numpy as np
 import optax
 
 from autoprec._jax import is_tracer
-from autoprec._training.arrays import as_written, find_nodes, select
-from autoprec._training.loss_scale import LossScale, adjust, is_dynamic, starting_point
+from autoprec._training import progress as counters
+from autoprec._training.arrays import as_written, find_nodes
+from autoprec._training.loss_scale import is_dynamic
 from autoprec._training.storage import Remainders
 from autoprec._training.window import SealedWindow, Window
 
@@ -22,50 +23,19 @@ STUCK_AFTER = 10
 ADOPT = "To continue from a plain Optax state, use autoprec.adopt(tx, opt_state, params)."
 
 
-# Checkpoints store the field names of these classes and of Window.
-class Progress(NamedTuple):
-    """The loss scale and the counters. A step is a whole window of micro-batches."""
+class Progress:
+    """The name under which versions 0.1 and 0.2 pickled either kind of progress."""
 
-    loss_scale: jax.Array
-    growth_streak: jax.Array
-    applied: jax.Array
-    skipped: jax.Array
-    skipped_in_a_row: jax.Array
-    skipped_at_floor: jax.Array  # The latest skips in a row that could not lower the scale.
-    healthy: jax.Array  # False once the step that the latest update belongs to is lost.
-
-    @classmethod
-    def start(cls, settings: LossScale) -> "Progress":
-        """Returns the progress before any step. No two fields share a buffer, for donation."""
-        counters = (jnp.zeros((), jnp.int32) for _ in range(4))
-        return cls._make((*starting_point(settings), *counters, jnp.ones((), bool)))
-
-    def continuing(self, old: "Progress") -> "Progress":
-        """Returns `old`, with this run's scale unless both are dynamic."""
-        dynamic = is_dynamic(self.growth_streak) & is_dynamic(old.growth_streak)
-        scale, streak = select(dynamic, old[:2], self[:2])
-        return old._replace(loss_scale=scale, growth_streak=streak)
-
-    def after_step(self, settings: LossScale, finite: jax.Array, applied: jax.Array) -> "Progress":
-        """Returns the progress after a step. One with no data is `finite` but not `applied`."""
-        old = self.loss_scale, self.growth_streak
-        scale, streak = select(finite & ~applied, old, adjust(settings, *old, finite))
-        at_floor = ~finite & (scale >= self.loss_scale)
-        return Progress(
-            scale,
-            streak,
-            self.applied + applied.astype(jnp.int32),
-            self.skipped + (~applied).astype(jnp.int32),
-            jnp.where(applied, 0, self.skipped_in_a_row + 1),
-            jnp.where(at_floor, self.skipped_at_floor + 1, 0),
-            applied,
-        )
+    def __new__(cls, *fields: Any) -> Any:
+        scale, streak = jax.tree.leaves(fields)[:2]
+        unscaled = np.all(scale == 1) and not np.any(is_dynamic(streak))
+        return (counters.UnscaledProgress if unscaled else counters.Progress)(*fields)
 
 
 class OptimizerState(NamedTuple):
     """The state of `autoprec.optimizer`: a plain pytree of arrays. `inner` is Optax's own."""
 
-    progress: Progress
+    progress: counters.Progress
     inner: optax.OptState
     remainders: Remainders
     window: Window | SealedWindow | None
@@ -154,9 +124,9 @@ def unless_skipped(opt_state: Any, new: T, old: T) -> T:
         return jax.tree.map(pick, new, old)
 
 
-def find_progress(tree: Any) -> Progress:
+def find_progress(tree: Any) -> counters.Progress:
     """Returns the progress of the one `autoprec.optimizer` whose state is in `tree`."""
-    found = find_nodes(tree, Progress)
+    found = find_nodes(tree, counters.Progress)
     if not found:
         raise TypeError(
             f"opt_state is a {type(tree).__name__} that holds no state of autoprec.optimizer. "
@@ -169,10 +139,10 @@ def find_progress(tree: Any) -> Progress:
             "scale. Pass just one, or put a single autoprec.optimizer around the whole optimizer."
         )
     # NNX boxes each array in a Variable.
-    return Progress._make(jnp.asarray(leaf) for leaf in jax.tree.leaves(found[0]))
+    return found[0]._make(jnp.asarray(leaf) for leaf in jax.tree.leaves(found[0]))
 
 
-def warn_if_stuck(progress: Progress) -> None:
+def warn_if_stuck(progress: counters.Progress) -> None:
     """Warns if steps keep being skipped at the scale's floor. Does nothing while tracing.
 
     A host callback could warn from inside jit, but would slow every step's dispatch, and keep

@@ -24,7 +24,8 @@ from autoprec._training.arrays import (
 )
 from autoprec._training.frozen import Trainable, read_by
 from autoprec._training.loss_scale import LossScale, LossScaleLike, get_loss_scale, is_auto
-from autoprec._training.state import OptimizerState, Progress, warn_if_stuck
+from autoprec._training.progress import Progress, UnscaledProgress
+from autoprec._training.state import OptimizerState, warn_if_stuck
 from autoprec._training.storage import ROUNDINGS, Storage
 from autoprec._training.window import Window, check_weight, first_window
 
@@ -138,6 +139,8 @@ class _Optimizer:
             run = self._step_now if state.window is None else self._add_to_window
             updates, state = run(grads, state, params, weight, trainable.extra_args(extra_args))
             updates = trainable.fill(updates)
+        if isinstance(expected.progress, UnscaledProgress):  # The state may be an fp16 run's.
+            state = state._replace(progress=UnscaledProgress(*state.progress))
         warn_if_stuck(state.progress)
         return updates, state
 

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 from autoprec import autocast, get_policy
 from tests import jaxprs
 from tests.engine.test_recompute import count, saved_bytes
-from tests.engine.transforms import normal, relative_error
+from tests.engine.transforms import normal, relative_error, under_a_loss_scale
 
 ROWS, WIDTH = 128, 32
 X = normal(0, ROWS, WIDTH)
@@ -48,7 +48,7 @@ def test_the_norms_result_is_not_saved(name, product):
     def f(params, x):
         return model(params, x, product)
 
-    lean = autocast(POLICIES[name])(f)
+    lean = under_a_loss_scale(autocast(POLICIES[name])(f))
     # The first matmul's operand and its result remain.
     assert saved_activations(lean) == 2 < saved_activations(autocast(name)(f))
     assert matmuls(lean) == matmuls(f)

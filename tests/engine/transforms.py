@@ -7,6 +7,8 @@ from jax import lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from autoprec._cast.region import SCALED
+
 
 def normal(seed, *shape, dtype=jnp.float32):
     return jnp.asarray(np.random.default_rng(seed).standard_normal(shape), dtype)
@@ -76,3 +78,13 @@ TRANSFORMS = {
     "shard_map": shard_map,
     "pmap": pmap,
 }
+
+
+def under_a_loss_scale(f):
+    """Returns `f` as `autoprec.value_and_grad` traces it for an optimizer that scales the loss."""
+
+    def traced(*args, **kwargs):
+        with SCALED(True):
+            return f(*args, **kwargs)
+
+    return traced

@@ -125,7 +125,7 @@ def test_micro_batches_and_the_loss_scale_leave_no_trace_in_the_history():
         opt_state = tx.init(PARAMS)
         state = state or grad_fn.init(PARAMS, x, x, opt_state=opt_state)
         (_, grads), state = step(state, PARAMS, x, x, opt_state=opt_state)
-        assert error(grads["w"], x.T @ x / 2) < FP8_ROUNDING
+        assert error(grads["w"], x.T @ x) < FP8_ROUNDING
     np.testing.assert_array_equal(state["0/w"]["inputs"], [5] * 3)
     np.testing.assert_array_equal(state["0/w"]["gradients"], [5] * 3)
 

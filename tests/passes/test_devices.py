@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from autoprec import autocast, get_policy
 from tests import jaxprs
-from tests.engine.transforms import normal, relative_error
+from tests.engine.transforms import normal, relative_error, under_a_loss_scale
 from tests.passes.programs import with_slope
 
 W, X = normal(0, 64, 64) / 8, normal(1, 256, 64)
@@ -47,7 +47,7 @@ def test_a_weights_gradient_is_summed_in_reduce_dtype(name, options, sent):
         return jnp.sum(jnp.tanh(LAYERS[name](w, x)) ** 2)
 
     whole, split = (NamedSharding(mesh(), spec) for spec in (P(), P("data")))
-    grad = jax.grad(autocast(get_policy("fp16", **options))(loss))
+    grad = jax.grad(under_a_loss_scale(autocast(get_policy("fp16", **options))(loss)))
     step = jax.jit(grad, in_shardings=(whole, split), out_shardings=whole).lower(W, X).compile()
     results = re.findall(r"= (.*) all-reduce\(", step.as_text())
     assert set(re.findall(r"(\w+)\[", "".join(results))) == {sent}

@@ -21,6 +21,7 @@ from jax.ad_checkpoint import checkpoint_name
 import autoprec
 from autoprec._passes.attention import plan
 from autoprec._passes.loss_head import cuts, finding
+from tests.engine.transforms import under_a_loss_scale
 from tests.passes import programs
 
 BATCH, TIME, WIDTH, VOCAB, EXPERTS = 2, 24, programs.WIDTH, 136, 6
@@ -140,6 +141,7 @@ def draw(seed):
         "block": rng.choice(["decorator", "with"]),
         "compute": rng.choice(["bf16", "bf16", "fp16"]),
         "narrow": rng.random() < 0.25,
+        "loss_scale": rng.random() < 0.5,
     }
 
 
@@ -291,6 +293,7 @@ def policy_of(program, **options):
 def mismatch(program, args, **options):
     """Returns what differs from float32, or ""."""
     step = with_gradients(build(program, policy_of(program, **options), moved=True))
+    step = under_a_loss_scale(step) if program["loss_scale"] else step
     # LLVM's optimiser takes the time, and XLA's own passes are the ones that drop roundings.
     actual = jax.jit(step, compiler_options={"xla_backend_optimization_level": 0})(*args)
     return programs.mismatch(actual, with_gradients(build(program))(*args), program)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import autoprec
+from tests.engine.transforms import under_a_loss_scale
 from tests.optional import nnx
 from tests.reports import models
 from tests.reports.models import BAD, X, line_of, relative_error
@@ -24,7 +25,7 @@ stacks = pytest.mark.parametrize(
 def gradient(model, policy, args, scale=1.0):
     """Runs as a training step would, with nothing of audit's."""
     loss = model if policy is None else autoprec.autocast(policy)(model)
-    return jax.jit(jax.grad(lambda *args: loss(*args) * scale))(*args) / scale
+    return jax.jit(under_a_loss_scale(jax.grad(lambda *args: loss(*args) * scale)))(*args) / scale
 
 
 def pasted(report):

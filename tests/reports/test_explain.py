@@ -10,6 +10,7 @@ import rich.console
 
 import autoprec
 from tests import jaxprs
+from tests.engine.transforms import under_a_loss_scale
 from tests.frameworks.models import MODELS
 from tests.reports import models
 from tests.reports.models import line_of
@@ -60,7 +61,9 @@ def test_a_forward_pass_counts_every_layer_and_what_it_would_save(model, policy)
     report = autoprec.explain(model, policy)(*args)
     assert report.matmul_flops == models.LAYERS * 2 * models.WIDTH**3
     assert report.narrow_share == (policy == "fp16")
-    assert report.saved_bytes == residual_bytes(autoprec.autocast(policy)(model), *args)
+    assert report.saved_bytes == residual_bytes(
+        under_a_loss_scale(autoprec.autocast(policy)(model)), *args
+    )
 
 
 def test_needs_only_shapes():

@@ -45,7 +45,7 @@ def test_16_bit_micro_gradients_are_summed_in_float32():
     assert jax.lax.scan(lambda total, g: (total + g, None), w, ones)[0] == 256
     tx = autoprec.optimizer(optax.sgd(1024.0), "bf16", accumulate=1024)  # The mean times 1024.
     assert run(tx, w, ones)[0] == -1024
-    grad_fn = autoprec.value_and_grad(lambda w, x: (w * x).sum(), microbatches=1024)
+    grad_fn = autoprec.value_and_grad(lambda w, x: (w * x).mean(), microbatches=1024)
     assert jax.jit(grad_fn)(w, ones, opt_state=tx.init(w))[1] * 1024 == 1024
 
 

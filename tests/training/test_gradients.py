@@ -6,6 +6,7 @@ import pytest
 
 import autoprec
 from tests import jaxprs
+from tests.engine.transforms import under_a_loss_scale
 from tests.training.helpers import (
     assert_close,
     assert_same_bits,
@@ -33,7 +34,7 @@ def test_the_scale_saves_gradients_that_underflow_in_an_fp16_matmul():
         return (x @ w).sum() * 1e-8
 
     args, narrow = (normal(0, 8, 8), normal(1, 8, 8)), autoprec.autocast("fp16")(loss_fn)
-    assert not jax.grad(narrow)(*args).any()
+    assert not jax.grad(under_a_loss_scale(narrow))(*args).any()
     _, grads = autoprec.value_and_grad(narrow)(*args, opt_state=STATE)
     assert_close(grads, jax.grad(loss_fn)(*args), rtol=3 * 2.0**-11)  # Three fp16 roundings.
 
@@ -65,7 +66,7 @@ def test_a_block_around_the_step_casts_the_loss_and_nothing_of_ours(microbatches
     state = tx.init(w)
 
     def loss_fn(w, x):
-        return jnp.log((x @ w).max(1).sum() + 1000)
+        return jnp.log((x @ w).max(1) + 1000).mean()
 
     def gradient(loss_fn):
         grad_fn = autoprec.value_and_grad(loss_fn, microbatches=microbatches)

@@ -14,6 +14,7 @@ from autoprec._cast.region import Site
 from autoprec._cast.values import cast, pinned
 from autoprec._facts import axes
 from autoprec._formats.matmul import is_plain
+from autoprec._formats.unscaled import Unscaled, with_scaled_gradient
 from autoprec._jax import AnyJaxpr, Array, Eqn
 from autoprec._passes import fragments
 from autoprec._passes.attention import cudnn, finding, routes, softmax
@@ -78,7 +79,10 @@ def fuse(program: Program) -> Program:
             sides = (x in found.sides and program.constants.get(x) for x in cut.written.invars)
             arrays = [None if x is False else _jax.known_array(x) for x in sides]
             known = tuple((i, _Known(x)) for i, x in enumerate(arrays) if x is not None)
-            plan = _plan(cut, known, found.obstacle, site.policy)
+            unscaled = isinstance(program.matmul(mix)[1], Unscaled)
+            planned = cut.under_a_loss_scale() if unscaled else cut
+            plan = _plan(planned, known, found.obstacle, site.policy)
+            plan = _unscaled(plan) if unscaled else plan
         if isinstance(plan, _Fused):
             scope = cut.scope("attention", plan.reason)
             changed[last] = cut.replaced(last.outvars, scope, plan.run, plan.dtype)
@@ -86,6 +90,19 @@ def fuse(program: Program) -> Program:
         elif plan:
             changed[last] = marks.scoped(last, marks.note("declined", "attention", plan))
     return program.with_changed(changed)
+
+
+@_jax.cache
+def _unscaled(plan: _Fused | str | None) -> _Fused | str | None:
+    """Returns a plan in fp16 for gradients that no loss scale has touched."""
+    if not isinstance(plan, _Fused):
+        return plan
+
+    def wide(*arrays: Array) -> list[Any]:
+        return [cast(x, F32) for x in plan.run(*arrays)]
+
+    run = named_jit(functools.partial(with_scaled_gradient, wide), "attention")
+    return _Fused(run, F32, plan.reason)
 
 
 def _wanted(site: Site) -> bool:

@@ -100,7 +100,7 @@ class _Chains:
             ]
             stores = self._result_dtype(eqn)
             eqn = eqn.replace([*read, *eqn.invars[len(read) :]])
-            if eqn.primitive is not replacement_p and site.policy.activation_dtype in NARROW:
+            if eqn.primitive is not replacement_p and site.activation_dtype in NARROW:
                 eqn = rebuilding.matmul_of_chains(program.caster, eqn)
             self._narrow.update(eqn.outvars if stores in NARROW else ())
         self.eqns.append(eqn)
@@ -122,7 +122,7 @@ class _Chains:
     def _extend(self, eqn: Eqn, site: Site) -> None:
         """Makes a cheap op part of its operands' chains."""
         operands, size = _jax.variables(eqn.invars), max(size_of(x.aval) for x in eqn.outvars)
-        tracked = _is_free(site) or site.policy.activation_dtype in NARROW
+        tracked = _is_free(site) or site.activation_dtype in NARROW
         if site.differentiated or not tracked:
             self.end(operands, self._program.site)
         if site.differentiated or not tracked or not self._belongs(eqn, size):
@@ -164,7 +164,7 @@ class _Chains:
             return var
         # `jet` would sum the series of a narrow op in 16 bits.
         narrows = dtype in NARROW and site.region.custom_rules
-        narrow = site.policy.activation_dtype if narrows else F32
+        narrow = site.activation_dtype if narrows else F32
         copies, key = self._operands[var], (dtype, narrow, _recomputes(site))
         link = self._links.get(var)
         if key in copies or not link or dtype_of(var.aval) not in CASTABLE or site.differentiated:
@@ -190,7 +190,7 @@ class _Chains:
         """Prepares the addends of a residual sum. With 16-bit activations, adds it and says so."""
         if eqn.primitive.name != "add" or site.differentiated or not self._is_residual(eqn.invars):
             return False
-        dtype, add = site.policy.activation_dtype, safety.lookup("add", site.policy.ops)
+        dtype, add = site.activation_dtype, safety.lookup("add", site.policy.ops)
         if (
             dtype in NARROW
             and add.rule == safety.ACTIVATION
@@ -267,7 +267,7 @@ class _Chains:
         stream = eqn.primitive.name == "add" and not link.saves
         return (
             stream
-            and site_of(eqn).policy.activation_dtype == F32
+            and site_of(eqn).activation_dtype == F32
             and any(
                 self._uses[var] and var in self._links and self._links[var].extent == size
                 for var in _jax.variables(eqn.invars)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import autoprec
+from tests.engine.transforms import under_a_loss_scale
 from tests.passes.attention import cases, checks, stand_in
 from tests.passes.attention.cases import dpa
 
@@ -90,7 +91,7 @@ def test_float16_scores_do_not_overflow_and_a_loss_scale_keeps_small_gradients()
     args = cases.Q.copy(), cases.K.copy(), cases.V
     args[0][0, 0] = args[1][0, 0] = 256  # Their score is far above float16's largest number.
     fused = autoprec.autocast(autoprec.get_policy("fp16", attention="blockwise"))(loss)
-    gradient = jax.jit(jax.grad(lambda v, scale: fused(*args[:2], v) * scale))
+    gradient = jax.jit(under_a_loss_scale(jax.grad(lambda v, scale: fused(*args[:2], v) * scale)))
     want = jax.jit(jax.grad(loss, 2))(*args)
     assert not np.any(gradient(cases.V, 1.0))
     checks.assert_close(gradient(cases.V, 2.0**30), want * 2.0**30, 2**-9)  # A few fp16 roundings.

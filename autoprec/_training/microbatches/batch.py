@@ -1,7 +1,7 @@
-"""Accumulation inside one step: splits a batch, and scans over the parts."""
+"""Splits a batch, and scans over the parts."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +9,26 @@ import numpy as np
 from jax import lax
 
 from autoprec._cast.trees import widen
-from autoprec._jax import is_tracer
+from autoprec._jax import Some, is_tracer, swapped
 from autoprec._policy.dtypes import F32
 from autoprec._training.arrays import as_written
 from autoprec._training.window import check_weight, weigh
+
+# From the modules' state and a micro-batch to the next state, the loss, the aux and the gradients.
+Step: TypeAlias = Callable[[Any, Some], tuple[Any, tuple[jax.Array, Any, Any]]]
 
 _FIX = "Pass arguments that are not batched by keyword, or name the batch with batch_argnums=."
 
 
 class Batch:
-    """A call's positional arguments, from which each micro-batch takes its rows."""
+    """A call's positional arguments, from which each micro-batch takes its rows.
+
+    Attributes:
+        count: How many micro-batches there are.
+        rows: How many rows the whole batch has.
+        split: The arrays that differ between micro-batches: those with rows, and random keys.
+        learned: The arguments that hold parameters, by position.
+    """
 
     def __init__(
         self,
@@ -40,6 +50,7 @@ class Batch:
             )
         self.count = count
         self._args = args
+        self.learned = {i: args[i] for i in (*trained, *modules)}
         flat, self._structure = jax.tree.flatten_with_path({i: args[i] for i in batched})
         self._leaves = [leaf for _, leaf in flat]
         arrays = {
@@ -49,24 +60,29 @@ class Batch:
         if rows % count or not rows:
             raise ValueError(
                 f"microbatches={count} does not divide a batch of {rows} rows. "
-                "Choose a divisor, or pad the batch and pass weight_fn=."
+                "Choose a divisor, or pad the batch and mask its loss."
             )
-        self._rows = rows
+        self.rows = rows
         self.split = {i: x for i, x in arrays.items() if x.ndim or _is_key(x)}
 
-    def arguments(self, index: jax.Array) -> list[Any]:
-        """Returns the arguments for one micro-batch."""
+    def part(self, index: jax.Array) -> Some:
+        """Returns one micro-batch's arrays."""
         with as_written():
-            part = {i: self._take(x, index) for i, x in self.split.items()}
-        leaves = [part.get(i, x) for i, x in enumerate(self._leaves)]
-        batched = jax.tree.unflatten(self._structure, leaves)
-        return [batched.get(i, arg) for i, arg in enumerate(self._args)]
+            return {i: self._take(x, index) for i, x in self.split.items()}
+
+    def arguments(self, part: Some) -> list[Any]:
+        """Returns the arguments with these arrays in place of the whole batch's."""
+        batched = jax.tree.unflatten(self._structure, swapped(self._leaves, part))
+        return swapped(self._args, batched)
+
+    def has_rows(self, x: Any) -> bool:
+        return x.shape[:1] == (self.rows,)
 
     def _take(self, x: Any, index: jax.Array) -> jax.Array:
-        if x.shape[:1] != (self._rows,):
+        if not self.has_rows(x):
             return jax.random.fold_in(x, index)
         # Rows are dealt out like cards, so that each device has some of every micro-batch.
-        hands = jnp.reshape(x, (self._rows // self.count, self.count, *x.shape[1:]))
+        hands = jnp.reshape(x, (self.rows // self.count, self.count, *x.shape[1:]))
         return lax.dynamic_index_in_dim(hands, index, axis=1, keepdims=False)
 
 
@@ -83,7 +99,7 @@ class Stateless:
 
 
 def average(
-    run: Callable[..., tuple[jax.Array, Any, Any]],
+    step: Step,
     weight_fn: Callable[..., Any] | None,
     batch: Batch,
     like: Any,
@@ -92,9 +108,10 @@ def average(
     """Returns the mean loss, the stacked aux, and the mean gradients, which are shaped `like`."""
 
     def body(carry: Any, index: jax.Array) -> tuple[Any, Any]:
-        (grads, state), args = carry, batch.arguments(index)
-        state, (loss, aux, part_grads) = modules.call(run, state, args)
+        (grads, state), part = carry, batch.part(index)
+        state, (loss, aux, part_grads) = step(state, part)
         with as_written():
+            args = batch.arguments(part)
             weight = check_weight(weight_fn(*args), "weight_fn's result") if weight_fn else None
             if weight is not None:
                 loss, part_grads = jax.tree.map(lambda x: weigh(x, weight), (loss, part_grads))
