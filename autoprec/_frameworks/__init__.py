@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Iterator
 
 from autoprec._blocks.context import add_hook
-from autoprec._frameworks import calls, wrapping
+from autoprec._frameworks import averages, calls, wrapping
 from autoprec._frameworks.registry import FRAMEWORKS
 from autoprec._policy.policy import Policy
 
@@ -20,7 +20,7 @@ def _intercept_modules(policy: Policy, decorated: bool) -> Iterator[None]:
         for framework in FRAMEWORKS:
             if framework.intercept and framework.base:
                 stack.enter_context(framework.intercept())
-        if policy.modules or output_dtype is not None:
+        if policy.modules or output_dtype is not None or averages.are_at_risk():
             stack.enter_context(wrapping.intercept())
         yield
 

@@ -12,6 +12,7 @@ import jax
 
 from autoprec._blocks.context import current_policy, module_region
 from autoprec._cast.trees import cast_tree
+from autoprec._frameworks import averages
 from autoprec._policy.matching import glob_matches, matching_rules
 from autoprec._policy.policy import Policy
 
@@ -59,7 +60,7 @@ def run(call: ModuleCall, method: Callable[[], Any], *, default: str | None = No
         outer.path == call.path and type(outer.module) is type(call.module)
         for outer in running()[-1:]
     )
-    dtype = outermost_returns.value
+    dtype, method = outermost_returns.value, averages.guarded(call.module, method)
     with (
         region(call, default) as rule,
         outermost_returns(None),

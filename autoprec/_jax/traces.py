@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax._src import core
 from jax._src.interpreters import ad, batching
@@ -91,6 +92,17 @@ def reached_unchanged(kind: type) -> Any:
         if not staged and not isinstance(trace, batching.BatchTrace):
             break
     return None
+
+
+def keeps_structure() -> bool:
+    """Returns whether a loop or a branch is being traced, whose results may not change shape."""
+    kinds = {"scan", "while_body", "fori_loop", "cond", "switch"}
+    return not kinds.isdisjoint(map(_purpose, stack(current_trace())))
+
+
+def tracks_varying(axis: Any) -> bool:
+    """Returns whether types say which values differ along a mapped axis."""
+    return axis in jax.typeof(jax.lax.axis_index(axis)).mat.varying
 
 
 def takes_custom_rules(trace: Any) -> bool:

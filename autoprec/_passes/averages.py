@@ -59,10 +59,21 @@ def _averaged(program: Program, eqn: Eqn) -> Atom | None:
             continue
         sums = (op for op in ops if safety.has(op, safety.SUMS) and not is_small(op.invars[0]))
         weighed = (maker := program.maker(fresh)) and scales(maker)
-        later = (x for x in program.readers[out] if not all(map(is_small, x.outvars)))
-        if weighed and any(sums) and not any(later) and old.aval.shape == out.aval.shape:
-            return old
+        if weighed and any(sums) and old.aval.shape == out.aval.shape:
+            return old if _is_only_stored(program, out) else None
     return None
+
+
+def _is_only_stored(program: Program, var: Var) -> bool:
+    """Returns whether all that is made of a value has its size, as its debiased form has."""
+    seen, pending = {var}, [var]
+    while pending:
+        made = {x for eqn in program.readers[pending.pop()] for x in eqn.outvars} - seen
+        if any(size_of(x.aval) != size_of(var.aval) for x in made):
+            return False
+        seen |= made
+        pending += made
+    return True
 
 
 def _keep_finite(operands: list[Value]) -> list[Value]:

@@ -4,6 +4,7 @@ Both states are walked together by the names of their parts, so the old one may 
 dicts and lists that Orbax restores when it has no target.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,11 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from autoprec._cast.trees import is_narrow
 from autoprec._jax import is_tracer
-from autoprec._training import nnx_modules
+from autoprec._training import nnx_modules, owed, thawing
 from autoprec._training.arrays import as_written, find_nodes
 from autoprec._training.progress import Progress
 from autoprec._training.state import OptimizerState
+from autoprec._training.transformation import Start, recording_starts
 
 # Optax's wrappers whose job `autoprec.optimizer` does, and the field that holds what they wrap.
 _WRAPPERS = {
@@ -30,8 +33,9 @@ def adopt(tx: optax.GradientTransformation, old_state: Any, params: optax.Params
     """Returns a state for `tx` that continues the run of `old_state`. Call it outside `jit`.
 
     It keeps the moments, the step count and a dynamic loss scale, in the dtypes and shardings of
-    `tx.init(params)`. A leaf that `trainable=` now freezes loses its moments, and one that was
-    frozen starts from fresh ones. Remainders are kept where both optimizers have them.
+    `tx.init(params)`. A leaf that `trainable=` now freezes loses its moments. One that was frozen
+    starts from fresh ones, and Adam's count restarts for it. Remainders are kept where both
+    optimizers have them, and the first update adds them to weights that are now float32.
 
     Args:
         tx: The result of `autoprec.optimizer`, or an Optax chain that holds one.
@@ -52,20 +56,24 @@ def adopt(tx: optax.GradientTransformation, old_state: Any, params: optax.Params
     """
     if any(map(is_tracer, jax.tree.leaves(old_state))):
         raise TypeError("adopt checks the values in old_state, so call it outside jit.")
-    fresh = tx.init(params) if callable(getattr(tx, "init", None)) else None
+    with recording_starts() as starts:
+        fresh = tx.init(params) if callable(getattr(tx, "init", None)) else None
     if not find_nodes(fresh, OptimizerState):
         raise TypeError(
             f"adopt got a {type(tx).__name__} that does not come from autoprec.optimizer. "
             "Call adopt(autoprec.optimizer(inner, policy), old_state, params)."
         )
     with as_written():
-        return _carry(fresh, nnx_modules.unboxed(old_state), "old_state")
+        return _carry(fresh, nnx_modules.unboxed(old_state), "old_state", starts)
 
 
-def _carry(new: Any, old: Any, name: str) -> Any:
+def _carry(new: Any, old: Any, name: str, starts: Sequence[Start] = ()) -> Any:
     """Returns `old`'s values in the layout of `new`. `name` is where `old` lies."""
     if isinstance(new, OptimizerState):
-        return _carry_ours(new, old, name)
+        start = next(x for x in starts if x.state.progress is new.progress)
+        carried = _carry_ours(new, old, name, start.params)
+        inner = thawing.restarted(start.inner, start.params, new.inner, carried.inner)
+        return carried._replace(inner=inner)
     if nnx_modules.is_variable(new):
         return jax.tree.map(lambda x: _carry(x, old, name), new, is_leaf=lambda x: x is not new)
     if new is None:  # Frozen by trainable=.
@@ -77,7 +85,7 @@ def _carry(new: Any, old: Any, name: str) -> Any:
         return new  # Parameters that were frozen.
     other_kind = type(new) is not type(old)
     if other_kind and (wrapped := _unwrapped(old, name)):
-        return _carry(new, *wrapped)
+        return _carry(new, *wrapped, starts)
     if old is _ABSENT:
         _check_empty(new, name, "is missing")
         return new
@@ -85,15 +93,15 @@ def _carry(new: Any, old: Any, name: str) -> Any:
         return _carry_array(new, old, name)
     if _is_leaf(new) or _is_leaf(old) or (other_kind and _is_state(new) and _is_state(old)):
         _check_empty(old, name, f"has no place in a {type(new).__name__}")
-        return _carry(new, _ABSENT, name)
+        return _carry(new, _ABSENT, name, starts)
     olds, (news, structure) = _children(old)[0], _children(new)
     for key in sorted(olds.keys() - news.keys()):
         _check_empty(olds[key], f"{name}.{key}", "has no place in the new state")
-    parts = (_carry(x, olds.get(key, _ABSENT), f"{name}.{key}") for key, x in news.items())
+    parts = (_carry(x, olds.get(key, _ABSENT), f"{name}.{key}", starts) for key, x in news.items())
     return structure.unflatten(parts)
 
 
-def _carry_ours(new: OptimizerState, old: Any, name: str) -> OptimizerState:
+def _carry_ours(new: OptimizerState, old: Any, name: str, params: Any) -> OptimizerState:
     parts = {} if _is_leaf(old) else _children(old)[0]
     if parts.keys() != set(OptimizerState._fields):
         inner = _carry(new.inner, old, name)
@@ -112,12 +120,15 @@ def _carry_ours(new: OptimizerState, old: Any, name: str) -> OptimizerState:
         key = _name(path)
         return _carry(zeros, remainders.get(key), f"{name}.remainders{key}")
 
+    kept = jax.tree.map_with_path(remainder, new.remainders, is_leaf=nnx_modules.is_variable)
+    if due := owed.amounts(dict(_named_leaves(nnx_modules.unboxed(params))), remainders):
+        kept = jax.tree.map(lambda _: optax.MaskedNode(), params) if kept is None else kept
+        names = (key for key, _ in _named_leaves(nnx_modules.unboxed(params)))
+        kept = jax.tree.map(lambda _, x: due.get(next(names), x), params, kept)
     return new._replace(
         progress=new.progress.continuing(progress),
         inner=_carry(new.inner, parts["inner"], f"{name}.inner"),
-        remainders=jax.tree.map_with_path(
-            remainder, new.remainders, is_leaf=nnx_modules.is_variable
-        ),
+        remainders=kept,
     )
 
 
@@ -127,6 +138,8 @@ def _carry_array(new: Any, old: Any, name: str) -> Any:
     castable = any(jnp.issubdtype(have.dtype, k) and jnp.issubdtype(want.dtype, k) for k in kinds)
     if have.shape != want.shape or not (castable or have.dtype == want.dtype):
         _refuse(name, f"is {have.dtype}{list(have.shape)}, not {want.dtype}{list(want.shape)}")
+    if is_narrow(old) and jnp.all(jnp.asarray(new).astype(have.dtype) == old):
+        old = new  # A constant, such as Muon's coefficients, that was rounded with the moments.
     array = jnp.array(old, want.dtype)  # A copy, so that donating one state spares the other.
     return jax.device_put(array, new.sharding) if getattr(new, "committed", False) else array
 

@@ -50,6 +50,12 @@ def check_params(grads: Any, state: OptimizerState, params: Any) -> optax.Params
 
 def check_layout(state: OptimizerState, expected: OptimizerState) -> None:
     """Raises unless `state` has the parts and the 16-bit arrays that `expected` has."""
+    if state.remainders is not None and expected.remainders is None:
+        raise ValueError(
+            "opt_state was made for 16-bit parameters, and these have none. Apply updates with "
+            "optax.apply_updates: eqx.apply_updates, or a plain sum, promotes weights to float32. "
+            "To go on in float32, convert the state with autoprec.adopt(tx, opt_state, params)."
+        )
     for part, cause in _PARTS.items():
         wanted, found = (_layout(getattr(each, part)) for each in (expected, state))
         if wanted != found:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from autoprec._cast.trees import widen
-from autoprec._training import coverage, nnx_modules, unrounded
+from autoprec._training import coverage, nnx_modules, stuck, unrounded
 from autoprec._training.arrays import as_written, check_count
 from autoprec._training.microbatches import batch as batching
 from autoprec._training.microbatches import joining
@@ -32,6 +32,7 @@ def value_and_grad(
     loss and the gradients come back unscaled, in float32 even for 16-bit arguments. An overflow
     shows as inf or NaN, which makes the optimizer skip. It does not autocast `fun`. A loss that
     was computed in float32 and rounded to 16 bits at the end comes back without that rounding.
+    While the run is stuck, as `stats` defines that, the loss is NaN.
 
     Args:
         fun: Returns a scalar loss, or a pair of that and anything else if `has_aux`.
@@ -121,6 +122,8 @@ def value_and_grad(
 
             each = step if weigh else joining.joined(step, loss_fn, batch, modules.state)
             loss, aux, grads = batching.average(each, weigh, batch, like, modules)
+        with as_written():
+            loss = stuck.shown_in_loss(loss, progress)
         return ((loss, aux) if has_aux else loss), grads
 
     del grad_fn.__wrapped__  # Or inspect.signature would hide opt_state.

@@ -41,20 +41,26 @@ _EXACT = (
 def find(inner: optax.GradientTransformationExtraArgs, params: Any, state: Any) -> Any:
     """Returns a tree of bools that marks the moments in `state`, which is `inner.init(params)`."""
     # Counts, hyperparameters and factored statistics are small, and stay as they are.
-    shapes = {jnp.shape(leaf) for leaf in jax.tree.leaves(params)} - {()}
+    shapes = {path: jnp.shape(x) for path, x in jax.tree.leaves_with_path(trained_part(params))}
+
+    def is_of_a_parameter(path: Any, x: Any) -> bool:
+        own = (shapes.get(path[i:]) for i in range(len(path) + 1))
+        return bool(jnp.shape(x)) and jnp.shape(x) in own and x.dtype == F32
+
     verdicts: list[bool | None] = []
-    for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _MOMENTS + _EXACT)):
+    nodes = jax.tree.leaves_with_path(state, lambda node: isinstance(node, _MOMENTS + _EXACT))
+    for place, node in nodes:
         known = isinstance(node, _MOMENTS) if isinstance(node, _MOMENTS + _EXACT) else None
-        large = (jnp.shape(x) in shapes and x.dtype == F32 for x in jax.tree.leaves(node))
-        verdicts += [known if is_large else False for is_large in large]
+        leaves = jax.tree.leaves_with_path(node)
+        verdicts += [is_of_a_parameter((*place, *path), x) and known for path, x in leaves]
     if None in verdicts:
-        copies = _computed_from_weights(inner, params, len(verdicts))
-        verdicts = [not copy if v is None else v for v, copy in zip(verdicts, copies, strict=True)]
+        found = _of_gradients_alone(inner, params, len(verdicts))
+        verdicts = [own if v is None else v for v, own in zip(verdicts, found, strict=True)]
     return jax.tree.unflatten(jax.tree.structure(state), verdicts)
 
 
-def _computed_from_weights(inner: Any, params: Any, count: int) -> list[bool]:
-    """Returns, for each array of the state, whether `init` or the first `update` makes it so."""
+def _of_gradients_alone(inner: Any, params: Any, count: int) -> list[bool]:
+    """Returns, for each array of the state, whether the first step makes it of no weight."""
 
     def start(params: Any, grads: Any) -> Any:
         return inner.init(params)
@@ -67,6 +73,7 @@ def _computed_from_weights(inner: Any, params: Any, count: int) -> list[bool]:
     try:
         programs = [jax.make_jaxpr(fn)(params, grads) for fn in (start, step)]
         found = [jaxprs.dependent_outputs(program, marked) for program in programs]
-        return [first or second for first, second in zip(*found, strict=True)]
+        moved = jaxprs.dependent_outputs(programs[1], [not x for x in marked])
+        return [moves and not any(copies) for moves, *copies in zip(moved, *found, strict=True)]
     except Exception:  # `update` needs more than we can give it here, so nothing is known.
-        return [True] * count
+        return [False] * count

@@ -45,7 +45,7 @@ def stochastic(x: jax.Array, dtype: np.dtype, seed: jax.Array) -> jax.Array:
 
 def fold_in(seed: jax.Array, number: int) -> jax.Array:
     """Returns a uint32 seed that is unrelated to those for other seeds and numbers."""
-    return mix(mix(seed.astype(jnp.uint32)) + np.uint32(number))
+    return mix(mix(jnp.asarray(seed, jnp.uint32)) + np.uint32(number))
 
 
 def _gap(x: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:

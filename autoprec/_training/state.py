@@ -1,6 +1,5 @@
 """The optimizer's state, and the two functions with which users read it."""
 
-import warnings
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -8,17 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from autoprec._jax import is_tracer
 from autoprec._training import progress as counters
+from autoprec._training import stuck
 from autoprec._training.arrays import as_written, find_nodes
 from autoprec._training.loss_scale import is_dynamic
 from autoprec._training.storage import Remainders
 from autoprec._training.window import SealedWindow, Window
 
 T = TypeVar("T")
-
-# A bad batch or two may overflow at any scale. This many in a row is no accident.
-STUCK_AFTER = 10
 
 ADOPT = "To continue from a plain Optax state, use autoprec.adopt(tx, opt_state, params)."
 
@@ -74,13 +70,13 @@ def stats(opt_state: Any) -> Stats:
     16384.0 0 1
     """
     progress = find_progress(opt_state)
-    warn_if_stuck(progress)
+    stuck.warn(progress)
     return Stats(
         progress.loss_scale,
         progress.applied,
         progress.skipped,
         progress.skipped_in_a_row,
-        progress.skipped_at_floor >= STUCK_AFTER,
+        stuck.is_stuck(progress),
     )
 
 
@@ -140,25 +136,3 @@ def find_progress(tree: Any) -> counters.Progress:
         )
     # NNX boxes each array in a Variable.
     return found[0]._make(jnp.asarray(leaf) for leaf in jax.tree.leaves(found[0]))
-
-
-def warn_if_stuck(progress: counters.Progress) -> None:
-    """Warns if steps keep being skipped at the scale's floor. Does nothing while tracing.
-
-    A host callback could warn from inside jit, but would slow every step's dispatch, and keep
-    the step out of the compilation cache and of `jax.export`.
-    """
-    arrays = progress.skipped_at_floor, progress.loss_scale
-    if any(map(is_tracer, arrays)):
-        return
-    skips, scale = (np.asarray(x.addressable_data(0)) for x in arrays)
-    if skips.max() >= STUCK_AFTER:
-        warnings.warn(
-            f"Training is stuck: at least {STUCK_AFTER} steps in a row had non-finite gradients "
-            f"at a loss scale of {scale.min():g}, which is as low as it may go. Check the batch "
-            "and the weights for NaN, and run autoprec.audit(loss_fn, policy) to find the first op "
-            "that overflows. Then try bf16, a float32 rule for that module, a lower learning rate, "
-            "or DynamicLossScale(min_scale=2**-10).",
-            RuntimeWarning,
-            stacklevel=3,
-        )

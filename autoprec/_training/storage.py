@@ -64,14 +64,23 @@ class Storage:
             remainders = jax.tree.map(lambda _, pair: pair[1], params, pairs)
         return widen(updates), new, remainders
 
-    def upgrade(self, inner: optax.OptState, expected: optax.OptState) -> optax.OptState:
-        """Widens the copies of weights that version 0.1 stored in bfloat16 with the moments."""
+    def rounds(self, params: optax.Params | None) -> bool:
+        """Returns whether updates are made to land exactly on 16-bit values."""
+        return self.rounding != "nearest" and any(map(is_narrow, jax.tree.leaves(params)))
+
+    def upgrade(self, inner: optax.OptState, expected: optax.OptState, params: Any) -> Any:
+        """Widens what versions 0.1 and 0.2 stored in bfloat16 with the moments, and is none."""
         leaves, structure = jax.tree.flatten(inner)
         wanted = jax.tree.leaves(expected)
         if self.state_dtype != BF16 or len(leaves) != len(wanted):
             return inner
-        pairs = zip(leaves, wanted, strict=True)
-        return jax.tree.unflatten(structure, [widen(x) if y.dtype == F32 else x for x, y in pairs])
+        rounded = [i for i, x in enumerate(leaves) if is_narrow(x) and wanted[i].dtype == F32]
+        blank = jax.tree.map(jnp.zeros_like, widen(params)) if rounded else None
+        first = jax.tree.leaves(self.inner.init(blank)) if rounded else []
+        for i in rounded:  # A constant, such as Muon's coefficients, gets its digits back.
+            is_constant = (first[i].astype(BF16) == leaves[i]).all()
+            leaves[i] = jnp.where(is_constant, first[i], widen(leaves[i]))
+        return jax.tree.unflatten(structure, leaves)
 
     def _first_remainder(self, param: Any) -> Any:
         compensated = self.rounding == "kahan" and is_narrow(param)

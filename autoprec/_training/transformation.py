@@ -1,33 +1,42 @@
 """`optimizer`: decides whether a step is taken, and keeps the books."""
 
+import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
 
+from autoprec import _jax
 from autoprec._cast.trees import widen
-from autoprec._jax import is_tracer
 from autoprec._policy.dtypes import F32, FP16, parse_dtype, squash, suggest
 from autoprec._policy.policy import PolicyLike, get_policy, uses_fp16
-from autoprec._training import checks, privacy
+from autoprec._training import checks, neighbours, owed, privacy, stuck
 from autoprec._training.arrays import (
     all_finite,
     as_written,
     check_count,
+    mapped_axes,
     no_change,
     select,
     trained_part,
 )
 from autoprec._training.frozen import Trainable, read_by
-from autoprec._training.loss_scale import LossScale, LossScaleLike, get_loss_scale, is_auto
+from autoprec._training.loss_scale import (
+    DynamicLossScale,
+    LossScale,
+    LossScaleLike,
+    get_loss_scale,
+    is_auto,
+)
 from autoprec._training.progress import Progress, UnscaledProgress
-from autoprec._training.state import OptimizerState, warn_if_stuck
+from autoprec._training.state import OptimizerState
 from autoprec._training.storage import ROUNDINGS, Storage
-from autoprec._training.window import Window, check_weight, first_window
+from autoprec._training.window import Window, check_weight, first_window, shared_weight
 
 
 def optimizer(
@@ -104,6 +113,28 @@ def optimizer(
     return optax.GradientTransformationExtraArgs(tx.init, tx.update)
 
 
+class Start(NamedTuple):
+    """A call of `init`: the inner optimizer, the trainable parameters and the new state."""
+
+    inner: optax.GradientTransformationExtraArgs
+    params: optax.Params
+    state: OptimizerState
+
+
+_starts = contextvars.ContextVar[list[Start] | None]("starts", default=None)
+
+
+@contextlib.contextmanager
+def recording_starts() -> Iterator[list[Start]]:
+    """Yields the calls of `init` in its body. A chain gives no other way to the optimizer in it."""
+    starts: list[Start] = []
+    token = _starts.set(starts)
+    try:
+        yield starts
+    finally:
+        _starts.reset(token)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Optimizer:
     storage: Storage
@@ -114,7 +145,11 @@ class _Optimizer:
 
     def init(self, params: optax.Params) -> OptimizerState:
         with as_written():
-            return self._start(Trainable(self.trainable, params).hide(params))
+            params = Trainable(self.trainable, params).hide(params)
+            state = self._start(params)
+        if (starts := _starts.get()) is not None:
+            starts.append(Start(self.storage.inner, params, state))
+        return state
 
     def update(
         self,
@@ -129,20 +164,40 @@ class _Optimizer:
         checks.check_is_state(state)
         with as_written():
             params = checks.check_params(grads, state, params)
+            dynamic = isinstance(self.loss_scale, DynamicLossScale)
+            neighbours.check(grads, params, dynamic=dynamic, rounds=self.storage.rounds(params))
             trainable = Trainable(self.trainable, grads if params is None else params)
             grads = widen(jax.tree.map(jnp.asarray, trainable.hide(grads)))
             params = None if params is None else trainable.hide(params)
-            expected = jax.eval_shape(self._start, grads if params is None else params)
-            state = state._replace(inner=self.storage.upgrade(state.inner, expected.inner))
-            checks.check_layout(state, expected)
-            weight = None if weight is None else check_weight(weight, "weight")
-            run = self._step_now if state.window is None else self._add_to_window
-            updates, state = run(grads, state, params, weight, trainable.extra_args(extra_args))
-            updates = trainable.fill(updates)
+            if weight is not None:
+                weight = shared_weight(check_weight(weight, "weight"), grads, self._axes())
+            run = self._pay_first if owed.is_pending(state.remainders) else self._update
+            updates, new = run(grads, state, params, weight, trainable.extra_args(extra_args))
+            updates = trainable.fill(stuck.shown_in_updates(updates, state.progress))
+        stuck.warn(new.progress)
+        return updates, new
+
+    def _pay_first(
+        self, grads: Any, state: OptimizerState, params: Any, weight: Any, extra_args: Any
+    ) -> tuple[optax.Updates, OptimizerState]:
+        due, remainders = owed.taken(state.remainders, params)
+        rest = state._replace(remainders=remainders)
+        updates, new = self._update(grads, rest, owed.paid(params, due), weight, extra_args)
+        if _jax.keeps_structure():
+            new = new._replace(remainders=owed.settled(state.remainders, new.remainders))
+        return owed.paid(updates, due), new
+
+    def _update(
+        self, grads: Any, state: OptimizerState, params: Any, weight: Any, extra_args: Any
+    ) -> tuple[optax.Updates, OptimizerState]:
+        like = grads if params is None else params
+        expected = jax.eval_shape(self._start, like)
+        state = state._replace(inner=self.storage.upgrade(state.inner, expected.inner, like))
+        checks.check_layout(state, expected)
         if isinstance(expected.progress, UnscaledProgress):  # The state may be an fp16 run's.
             state = state._replace(progress=UnscaledProgress(*state.progress))
-        warn_if_stuck(state.progress)
-        return updates, state
+        run = self._step_now if state.window is None else self._add_to_window
+        return run(grads, state, params, weight, extra_args)
 
     def _start(self, params: optax.Params) -> OptimizerState:
         inner, remainders = self.storage.init(params)
@@ -154,6 +209,7 @@ class _Optimizer:
     ) -> tuple[optax.Updates, OptimizerState]:
         read = self._read(grads, state, params, extra_args)
         finite, apply = self._decide(grads, read, jnp.ones((), F32) if weight is None else weight)
+        apply &= stuck.has_loss(state.progress, extra_args.get("value"))
         updates, stepped = self._step(grads, state, params, extra_args)
         # Skips are rare, and a select fuses into the update where a branch would stall a GPU.
         updates, state = select(apply, (updates, stepped), (no_change(updates), state))
@@ -177,6 +233,7 @@ class _Optimizer:
             window = window.add(grads, value, jnp.ones((), F32) if weight is None else weight, read)
         # An overflow stays in the sum.
         finite, apply = self._decide(window.grads, read, window.weight)
+        apply &= stuck.has_loss(state.progress, window.value)
         last = window.seen >= self.accumulate
 
         def step() -> tuple[optax.Updates, OptimizerState]:
@@ -218,12 +275,12 @@ class _Optimizer:
         checked = jax.tree.map(lambda g, is_read: g if is_read else None, grads, read)
         finite = (weight == 0) | all_finite((checked, weight))
         votes = jnp.stack([finite, finite & (weight > 0)])
-        axes = self.axis_name
-        if axes is None:
-            axes = tuple(jax.sharding.get_abstract_mesh().manual_axes)
-        if axes != ():
+        if (axes := self._axes()) != ():
             votes = lax.pmin(votes.astype(jnp.int32), axes) == 1
         return votes[0], votes[1]
+
+    def _axes(self) -> Hashable:
+        return mapped_axes() if self.axis_name is None else self.axis_name
 
 
 def _replacing(extra_args: dict[str, Any], **new: Any) -> dict[str, Any]:
@@ -233,6 +290,6 @@ def _replacing(extra_args: dict[str, Any], **new: Any) -> dict[str, Any]:
 
 def _branch(condition: jax.Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
     """`lax.cond`, except that an eager call does not compile both branches each time."""
-    if is_tracer(condition):
+    if _jax.is_tracer(condition):
         return lax.cond(condition, if_true, if_false)
     return if_true() if condition else if_false()

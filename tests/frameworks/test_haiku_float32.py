@@ -164,12 +164,11 @@ def test_a_block_widens_a_16_bit_checkpoint_before_a_loop(block):
     assert state[MEAN]["average"].dtype == jnp.bfloat16
 
 
-def test_a_16_bit_carry_that_cannot_be_widened_warns():
+def test_a_16_bit_carry_that_cannot_be_widened_is_refused():
     plain = hk.transform_with_state(scanned)
     params, state = jax.eval_shape(plain.init, KEY, BATCHES[:1])
-    with pytest.warns(UserWarning, match="ema.*entered a Haiku loop"):
-        out = jax.eval_shape(autoprec.autocast("bf16")(plain.apply), params, state, None, BATCHES)
-    assert out[1] == state
+    with pytest.raises(TypeError, match=r"ema.*entered a Haiku loop"):
+        jax.eval_shape(autoprec.autocast("bf16")(plain.apply), params, state, None, BATCHES)
 
 
 def test_evaluation_reads_statistics_in_float32():

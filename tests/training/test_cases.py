@@ -67,7 +67,7 @@ def test_batch_norm_is_rolled_back_with_an_overflowing_step():
         return new, autoprec.unless_skipped(opt_state, new, averages)
 
     naive, kept = step(x * 1e6)
-    assert any(leaf.any() for leaf in jax.tree.leaves(naive))  # Its counters have moved.
+    assert_same_bits(naive, averages)
     assert_same_bits(kept, averages)
     assert_same_bits(*step(x))
 

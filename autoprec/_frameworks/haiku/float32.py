@@ -11,13 +11,15 @@ from collections.abc import Callable
 from typing import Any
 
 import haiku as hk
+import jax.numpy as jnp
 import numpy as np
 
-from autoprec._cast import misses
+from autoprec._blocks.entering import here
 from autoprec._cast.trees import cast_tree, is_float, is_narrow, widen
 from autoprec._frameworks.haiku import internals
 from autoprec._frameworks.haiku.transform import is_statistics
 from autoprec._policy.dtypes import BF16, FP16
+from autoprec._policy.policy import uses_fp16
 
 # hk.InstanceNorm is a LayerNorm. hk.EMAParamsTree and hk.SNParamsTree call modules listed here.
 MODULES = (
@@ -39,11 +41,13 @@ class Widened:
         module: Its module.
         input_dtype: The dtype of its main input, if that was 16-bit.
         operand_dtypes: The dtypes that would have been promoted into its result.
+        finite: For a running average under fp16, whether its input is.
     """
 
     module: hk.Module
     input_dtype: np.dtype | None
     operand_dtypes: set[np.dtype]
+    finite: Any = None
 
 
 class _State(threading.local):
@@ -72,6 +76,9 @@ def run(module: hk.Module, method: Callable[..., Any], args: Any, kwargs: Any) -
     call = Widened(module, input_dtype, set(vars(module).get("_autoprec_dtypes", ())))
     if inputs and not dtypes:
         call.operand_dtypes.clear()
+    policy = here().region.block
+    if isinstance(module, hk.ExponentialMovingAverage) and inputs and policy and uses_fp16(policy):
+        call.finite = jnp.isfinite(inputs[0]).all()
     outer, _state.innermost = _state.innermost, call
     try:
         out = method(*widen(args), **widen(kwargs))
@@ -91,14 +98,15 @@ def widen_live_statistics() -> None:
 
 
 def set_state(next_setter: Callable[[Any], Any], value: Any, context: hk.SetterContext) -> Any:
-    """Keeps the type of a 16-bit statistic that is already a carry, and says so."""
-    if widened(context.module) and not internals.at_top_level():
-        stored = internals.state()[context.module_name].get(context.name)
-        if stored is not None and is_narrow(stored.current):
-            misses.warn(
-                f"The running statistic {context.full_name!r} entered a Haiku loop or branch as "
-                f"{stored.current.dtype}, so it stays so and will lose accuracy. Cast the state "
-                "to float32 once, or wrap the model with autoprec.transform_with_state."
-            )
-            value = value.astype(stored.current.dtype)
+    """Leaves a running average as it was if its input has overflowed."""
+    call = widened(context.module)
+    stored = call and internals.state()[context.module_name].get(context.name)
+    if stored and not internals.at_top_level() and is_narrow(stored.current):
+        raise TypeError(
+            f"The running statistic {context.full_name!r} entered a Haiku loop or branch as "
+            f"{stored.current.dtype}, in which it would stop moving. Cast the state to float32 "
+            "once, or wrap the model with autoprec.transform_with_state."
+        )
+    if call and stored and call.finite is not None:
+        value = jnp.where(call.finite, value, widen(stored.current))
     return next_setter(value)
