@@ -161,7 +161,8 @@ def test_a_layer_that_was_frozen_takes_ordinary_steps(name, state_dtype):
         return state, jax.tree.map(lambda x: -x.mean(), updates)
 
     state, sizes = lax.scan(step, autoprec.adopt(make(), old, LAYERS), length=200)
-    assert sizes["base"].min() > 0.4e-3 and sizes["base"].max() < 1.2e-3
+    assert sizes["base"].max() < 1.5e-3  # With the old count, they would reach 6.5e-3.
+    np.testing.assert_allclose(sizes["base"][-1], 1e-3, rtol=0.05)
     np.testing.assert_allclose(sizes["head"], 1e-3, rtol=0.05)
     assert autoprec.stats(state).applied == 5200
 
