@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from autoprec._cast.trees import is_narrow
 from autoprec._jax import is_tracer
 from autoprec._training import nnx_modules, owed, thawing
 from autoprec._training.arrays import as_written, find_nodes
@@ -138,8 +137,6 @@ def _carry_array(new: Any, old: Any, name: str) -> Any:
     castable = any(jnp.issubdtype(have.dtype, k) and jnp.issubdtype(want.dtype, k) for k in kinds)
     if have.shape != want.shape or not (castable or have.dtype == want.dtype):
         _refuse(name, f"is {have.dtype}{list(have.shape)}, not {want.dtype}{list(want.shape)}")
-    if is_narrow(old) and jnp.all(jnp.asarray(new).astype(have.dtype) == old):
-        old = new  # A constant, such as Muon's coefficients, that was rounded with the moments.
     array = jnp.array(old, want.dtype)  # A copy, so that donating one state spares the other.
     return jax.device_put(array, new.sharding) if getattr(new, "committed", False) else array
 

@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import lax
 
 from autoprec._cast.trees import is_narrow, widen
 from autoprec._policy.dtypes import BF16, F32
 from autoprec._training import moments, rounding
 
 ROUNDINGS = ("kahan", "stochastic", "nearest")
+_CONSTANT = 64  # No table of coefficients is longer.
 
 
 # Shaped like the parameters: int16 where a weight is compensated, and a MaskedNode elsewhere.
@@ -74,12 +76,14 @@ class Storage:
         wanted = jax.tree.leaves(expected)
         if self.state_dtype != BF16 or len(leaves) != len(wanted):
             return inner
-        rounded = [i for i, x in enumerate(leaves) if is_narrow(x) and wanted[i].dtype == F32]
-        blank = jax.tree.map(jnp.zeros_like, widen(params)) if rounded else None
-        first = jax.tree.leaves(self.inner.init(blank)) if rounded else []
-        for i in rounded:  # A constant, such as Muon's coefficients, gets its digits back.
-            is_constant = (first[i].astype(BF16) == leaves[i]).all()
-            leaves[i] = jnp.where(is_constant, first[i], widen(leaves[i]))
+        leaves = [widen(x) if y.dtype == F32 else x for x, y in zip(leaves, wanted, strict=True)]
+        # A constant, such as Muon's coefficients, gets its digits back. Orbax may have widened it.
+        small = [i for i, x in enumerate(wanted) if x.dtype == F32 and 1 < x.size <= _CONSTANT]
+        blank = jax.tree.map(jnp.zeros_like, widen(params)) if small else None
+        first = jax.tree.leaves(self.inner.init(blank)) if small else []
+        for i in small:
+            was_rounded = (lax.reduce_precision(first[i], 8, 7) == leaves[i]).all()
+            leaves[i] = jnp.where(was_rounded, first[i], leaves[i])
         return jax.tree.unflatten(structure, leaves)
 
     def _first_remainder(self, param: Any) -> Any:

@@ -12,7 +12,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import autoprec
-from tests.training import release_0_1
+from tests.training import release_0_1, release_0_2
 from tests.training.helpers import assert_close, assert_same_bits, normal, stepper
 
 FIXTURE = pathlib.Path(__file__).parent / "fixtures" / "state_0_1"
@@ -100,3 +100,24 @@ def test_a_run_with_fp8_state_goes_on_as_it_did_in_version_0_1(name):
         assert_same_bits(state.progress, expected[1].progress)
         # Version 0.1 rounded schedule-free's copy of the weights twice more, by up to 2**-8 each.
         assert_close((params, fp8_state), expected[::2], rtol=1e-5 if name == "adamw" else 2**-6)
+
+
+@pytest.mark.parametrize("name", release_0_2.OPTIMIZERS)
+def test_a_run_goes_on_as_it_did_in_version_0_2(name):
+    folder = FIXTURE.parent.resolve() / "run_0_2"
+    pickled = pickle.loads((folder / "states.pickle").read_bytes())
+    step, fresh = release_0_2.run(name)
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        layout = ocp.checkpoint_utils.construct_restore_args({name: fresh})
+        args = ocp.args.PyTreeRestore({name: fresh}, restore_args=layout, partial_restore=True)
+        restored = checkpointer.restore(folder / "orbax", args=args)[name]
+    for saved in (restored, pickled["saved"][name]):
+        assert jax.tree.structure(saved) == jax.tree.structure(fresh)
+        params, _ = step(*step(*step(*saved)))
+        # Version 0.2 took Muon's three steps of 0.1 with rounded coefficients, each 5% off.
+        rtol = 0.03 if name == "muon" else 1e-5
+        assert_close(params, pickled["three_calls_later"][name], rtol=rtol)
+    if name == "muon":
+        exact = optax.tree.get(fresh, "ns_coeffs")
+        for saved in (restored, pickled["saved"][name]):
+            assert_same_bits(optax.tree.get(step(*saved)[1], "ns_coeffs"), exact)
