@@ -124,6 +124,16 @@ def gated(factors: Sequence[Rounding]) -> list[Rounding]:
     return found
 
 
+def _bent_by_a_term(terms: Sequence[Rounding]) -> list[Rounding]:
+    """Returns the terms of a sum, less a region that ends in `h + f(h)`, as in a Snake."""
+
+    def rest(own: Rounding, other: Rounding) -> Rounding:
+        ends = own.linear and own.linear <= other.products - other.linear
+        return own._replace(linear=NONE, compounded=0) if ends else own
+
+    return list(map(rest, terms, terms[::-1]))
+
+
 def after(
     eqn: Eqn, entry: safety.Entry, operands: Sequence[Rounding], products: frozenset[Product]
 ) -> Rounding:
@@ -145,6 +155,8 @@ def after(
     region: Sequence[Rounding] = ()
     if scales or name == "select_n":
         region = operands if reduced else gated(operands)
+    elif name == "add" and not any(x.reduced for x in operands):
+        region = _bent_by_a_term(operands)
     elif kind in safety.LINEAR_KINDS or traits & _JOINS or (reduced and not traits & safety.EXP):
         region = operands
 
@@ -181,7 +193,10 @@ def after(
 
 
 def is_low_rank(eqn: Eqn) -> bool:
-    """Returns whether an op is a dot whose result has far more rows and columns than its rank."""
+    """Returns whether an op is a product with far more rows and columns than its rank."""
+    if eqn.primitive.name == "mul":  # A column times a row, as in `jnp.outer`.
+        shapes = [[n == 1 for n in x.aval.shape] for x in eqn.invars]
+        return sorted(shapes) == [[False, True], [True, False]]
     if eqn.primitive.name != "dot_general":
         return False
     m, k, n = summaries.dot_sizes(eqn)
@@ -209,9 +224,10 @@ def _adapter(eqn: Eqn, operands: Sequence[Rounding], sizes: Sequence[int]) -> in
     others = [x for x in operands if not x.adapter]
     # A merged weight may be divided by its own norm. One that meets an activation is no weight.
     mixed = any(x.products and not x.reduced for x in others)
-    if not found or mixed or safety.has(eqn, safety.SUMS):
+    if not found or mixed or safety.kind_of(eqn) == safety.REDUCTION:
         return 0
-    is_sum = eqn.primitive.name in ("add", "sub") and sizes[0] == sizes[1]
+    name = eqn.primitive.name
+    is_sum = name == "scatter-add" or (name in ("add", "sub") and sizes[0] == sizes[1])
     return MERGED if is_sum and any(x.origins for x in others) else found
 
 

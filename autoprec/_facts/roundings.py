@@ -177,10 +177,14 @@ def _cancels(product: Product, other: Rounding, subtracts: bool, from_it: bool) 
         subtracts: Whether they meet in a difference, as opposed to a sum.
         from_it: Whether the value comes first.
     """
-    eqn = product.path[-1]
+    eqn, grams = product.path[-1], (x for x in (product, *other.linear) if x.is_gram)
+    related = any(x.origins & product.origins and not x.is_large for x in grams)
+    if subtracts and related and product not in other.products:
+        return True  # A covariance, or a distance from orthogonality.
     if not other.origins and not other.products:  # A constant, as in `1 - cos`.
         is_matrix = eqn.primitive.name == "dot_general" and 1 not in summaries.dot_sizes(eqn)
-        return product.is_cosine or (subtracts and from_it and is_matrix)
+        is_score = not subtracts and (product.is_large or summaries.is_batched(eqn))
+        return (product.is_cosine and not is_score) or (subtracts and from_it and is_matrix)
     if not subtracts or product in other.products:
         return False
     if any(all(map(frozenset.intersection, x.sides, product.sides)) for x in other.linear):

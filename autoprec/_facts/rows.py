@@ -8,10 +8,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from autoprec import _jax
-from autoprec._jax import AnyJaxpr, Atom, Eqn, Literal, Path, Var, is_inexact, size_of
+from autoprec._facts import mixing
+from autoprec._jax import AnyJaxpr, Atom, Eqn, Path, Var, is_inexact, size_of
 from autoprec._policy import safety
 
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2, "cbrt": 1 / 3}
@@ -28,6 +30,10 @@ class Count(NamedTuple):
     degree: float
     flaw: str  # Why no other value can be put in its place.
 
+    @property
+    def is_a_mean_by_feature(self) -> bool:
+        return not self.degree and size_of(self.var.aval) > 1
+
 
 class Share(NamedTuple):
     """What one value takes from the batch.
@@ -37,7 +43,7 @@ class Share(NamedTuple):
         data: Whether it depends on the batch's values.
         total: Whether it has no rows, and derives from a reduction over them.
         degree: The power of the batch's size with which it grows. None fits any, as zero does.
-        position: Whether it holds the numbers of the rows.
+        place: What it knows of the rows' places in the batch; see `mixing`.
         bent: For a total that is no sum over the rows any more, the op that made it so.
         statistic: The op in which a learned mean met the rows again, until a layer follows.
         counts: Those that it derives from, less any that only normalise a layer's input.
@@ -48,7 +54,7 @@ class Share(NamedTuple):
     data: bool = False
     total: bool = False
     degree: float | None = 0
-    position: bool = False
+    place: int = 0
     bent: str = ""
     statistic: str = ""
     counts: frozenset[Count] = frozenset()
@@ -56,7 +62,7 @@ class Share(NamedTuple):
 
     @property
     def is_count(self) -> bool:
-        return self.total and self.data and not self.learned
+        return self.total and not self.learned
 
 
 class UnlikeError(Exception):
@@ -68,6 +74,7 @@ class Rows(_jax.Walker[Share]):
 
     Attributes:
         twins: For each op, by its path, the one of the doubled batch.
+        constants: For each constant, its values in the two traces.
         local: The counts that normalise a layer's input, which stay each part's own.
     """
 
@@ -76,6 +83,10 @@ class Rows(_jax.Walker[Share]):
         self.local: set[Count] = set()
         self.twins: dict[Path, Eqn] = {}
         self._pair(jaxpr, doubled, ())
+        (ops, consts), (_, others) = map(_jax.split_closed, (jaxpr, doubled))
+        if len(consts) != len(others):
+            raise UnlikeError
+        self.constants = dict(zip(ops.constvars, zip(consts, others, strict=True), strict=True))
 
     def _pair(self, one: AnyJaxpr, other: AnyJaxpr, path: Path) -> None:
         outlines = ([(x.primitive, len(x.invars)) for x in each.eqns] for each in (one, other))
@@ -87,81 +98,63 @@ class Rows(_jax.Walker[Share]):
                 self._pair(body.jaxpr, its.jaxpr, (*path, eqn))
 
     def constant(self, atom: Atom, path: Path) -> Share:
-        fits_any = isinstance(atom, Literal) and not np.any(np.isfinite(atom.val) & (atom.val != 0))
-        return Share(degree=None if fits_any else 0)
+        if isinstance(atom, Var):
+            return _constant(*self.constants.get(atom, (None, None)))
+        return Share(degree=0 if np.any(np.isfinite(atom.val) & (atom.val != 0)) else None)
 
     def join(self, one: Share, other: Share) -> Share:
-        return _joined([one, other])._replace(position=one.position or other.position)
+        return _joined([one, other])._replace(place=max(one.place, other.place))
 
     def apply(self, eqn: Eqn, operands: list[Share], path: Path) -> Sequence[Share]:
-        twin = self.twins[*path, eqn]
-        pairs = zip(eqn.invars, twin.invars, strict=True)
-        operands = [_sized(x, *pair) for x, pair in zip(operands, pairs, strict=True)]
-        given = [row_dims(*pair) for pair in zip(eqn.invars, twin.invars, strict=True)]
-        made = [row_dims(*pair) for pair in zip(eqn.outvars, twin.outvars, strict=True)]
+        op = mixing.Twins(eqn, twin := self.twins[*path, eqn])
+        operands = [
+            x if isinstance(atom, Var) or x.degree is None else _constant(atom.val, other.val)
+            for x, atom, other in zip(operands, eqn.invars, twin.invars, strict=True)
+        ]
         is_call = safety.kind_of(eqn) == safety.CALL
         if is_call and not path:
             operands = _with_counts_taken(eqn, operands, path)
         if is_call and (through := self.call(eqn, operands, path)):
             over_rows = eqn.params.get("length") != twin.params.get("length")
             return _after_row_scan(eqn, through[0], operands) if over_rows else through[0]
-        has_rows, learned = any(made), any(x.learned for x in operands)
+        if eqn.primitive.name == "ragged_dot_general":  # Its sizes only say where each row goes.
+            operands[2] = Share(flaw=operands[2].flaw)
+        given, has_rows, learned = op.given, any(op.made), any(x.learned for x in operands)
         only_adds = eqn.primitive.name in ("add", "sub") and not any(x.bent for x in operands)
         if has_rows or (learned and not only_adds):
             operands = _with_counts_taken(eqn, operands, path)
         share = _after(eqn, operands, given, has_rows)
         if has_rows and not any(x.total for x in operands) and _is_layer(eqn, operands, given):
-            local = {x for x in share.counts if share.statistic or not x.degree}
+            local = {x for x in share.counts if share.statistic or x.is_a_mean_by_feature}
             share = share._replace(statistic="", counts=share.counts - local)
             self.local |= local
-        if not share.flaw and (flaw := self._mixing(eqn, twin, operands, given, made)):
-            share = share._replace(flaw=f"its {_name(eqn)} {flaw}")
-        return [share] * len(eqn.outvars)
-
-    def _mixing(self, eqn: Eqn, twin: Eqn, operands: Sequence[Share], given: Any, made: Any) -> str:
-        """Returns how an op takes one row of its result from several, or nothing."""
-        name, params, dims = eqn.primitive.name, eqn.params, given[0] if given else ()
-        for var, other, own in zip(eqn.outvars, twin.outvars, made, strict=True):
-            if len(own) > 1 or size_of(other.aval) == 4 * size_of(var.aval) > 0:
-                return "compares each row with every other"
-            for size, twice in ((var.aval.shape[i], other.aval.shape[i]) for i in own):
-                if twice != 2 * size or size % self._parts:
-                    return "picks rows by their place in the batch"
-        along: Any = [params[x] for x in ("axis", "dimension") if x in params]
-        if name == "rev":
-            along = params["dimensions"]
-        elif name == "slice":
-            along = [i for i, stride in enumerate(params["strides"] or ()) if stride != 1]
-        elif name == "gather" and not operands[1].position:
-            along = params["dimension_numbers"].start_index_map
-        elif not safety.has(eqn, safety.RUNNING_TOTAL | safety.SELECTS):
-            along = ()
-        if any(made) and not {*dims}.isdisjoint(along):
-            return "works along the rows"
-        if name == "reshape" and dims and made[0]:
-            old, new = (
-                math.prod(x.aval.shape[: own[0] + 1])
-                for x, own in ((eqn.invars[0], dims), (eqn.outvars[0], made[0]))
-            )
-            if new % old and new % self._rows:
-                return "groups neighbouring rows"
-        counts = name == "iota" and params["dimension"] in made[0]
-        counts = counts or (name == "convert_element_type" and operands[0].position)
-        return "uses the number of a row" * (counts and is_inexact(eqn.outvars[0].aval))
+        places = [x.place for x in operands]
+        place = mixing.place(op, places, self._rows, data=share.data) if has_rows else 0
+        flaw = mixing.flaw(op, places, place, self._rows, self._parts, share.data)
+        flaw = share.flaw or (flaw and f"its {_name(eqn)} {flaw}")
+        return [share._replace(place=place, flaw=flaw)] * len(eqn.outvars)
 
 
-def row_dims(atom: Atom, twin: Atom) -> tuple[int, ...]:
-    """Returns the dimensions of a value that hold rows."""
-    shapes = (getattr(x.aval, "shape", ()) for x in (atom, twin))
-    return tuple(i for i, (a, b) in enumerate(zip(*shapes, strict=False)) if a != b)
+def _constant(value: Any, doubled: Any) -> Share:
+    """Returns the share of a literal or a constant, given its values in the two traces."""
+    if value is doubled or not is_plain_array(value):
+        return Share()
+    value, doubled = np.asarray(value, float), np.asarray(doubled, float)
+    if np.array_equal(value, doubled, equal_nan=True):
+        return Share()
+    if np.ptp(value) == 0:
+        ratio = abs(doubled.flat[0] / value.flat[0]) if value.flat[0] else 1
+        return Share(degree=round(math.log2(ratio or 1), 4))
+    dims = [i for i, (a, b) in enumerate(zip(value.shape, doubled.shape, strict=True)) if a != b]
+    if dims:
+        return Share(place=mixing.place_of_constant(value, dims[0]))
+    return Share(total=True, bent="constant")  # Such as the batch's shape.
 
 
-def _sized(share: Share, atom: Atom, twin: Atom) -> Share:
-    """Returns an operand's share, with the degree of a literal that changes with the batch."""
-    if not isinstance(atom, Literal) or share.degree is None or np.all(atom.val == twin.val):
-        return share
-    degree = math.log2(abs(float(np.max(twin.val)) / float(np.max(atom.val))) or math.inf)
-    return Share(degree=round(degree, 4))
+def is_plain_array(value: Any) -> bool:
+    """Returns whether a constant is at hand, is small and holds numbers."""
+    is_number = not jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.extended)
+    return is_number and not _jax.is_tracer(value) and np.size(value) <= 2**22
 
 
 def _with_counts_taken(eqn: Eqn, operands: Sequence[Share], path: Path) -> list[Share]:
@@ -206,7 +199,7 @@ def _after(eqn: Eqn, operands: Sequence[Share], given: Any, has_rows: bool) -> S
     is_index = has_rows and not any(is_inexact(var.aval) for var in eqn.outvars)
     flaw = "" if agree or is_index else "depends on the size of the batch"
     if flaw and not has_rows and not share.learned:  # As in `maximum(count, 1)`, or `rows - 1`.
-        share, flaw = share._replace(data=True, total=True, bent=_name(eqn)), ""
+        share, flaw = share._replace(total=True, bent=_name(eqn)), ""
     share = share._replace(degree=0 if is_index else degree)
     totals = [i for i, x in enumerate(operands) if x.total]
     if totals and (not _is_linear(eqn, totals) or not agree):
@@ -214,14 +207,8 @@ def _after(eqn: Eqn, operands: Sequence[Share], given: Any, has_rows: bool) -> S
     if has_rows:
         if any(operands[i].degree for i in totals):
             flaw = "gives each row a sum over all of them"
-        moves = safety.kind_of(eqn) in (safety.MOVE, safety.REPEAT, safety.CAST)
-        keeps = (moves and name != "gather") or name == "select_n"
-        share = share._replace(
-            total=False,
-            bent="",
-            statistic=_name(eqn) if totals else share.statistic,
-            position=name == "iota" or (keeps and any(x.position for x in operands)),
-        )
+        statistic = _name(eqn) if totals else share.statistic
+        share = share._replace(total=False, bent="", statistic=statistic)
     elif any(given) and name in _ADDS:
         share = share._replace(total=True, degree=(share.degree or 0) + 1)
     elif any(given):

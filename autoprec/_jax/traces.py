@@ -94,10 +94,9 @@ def reached_unchanged(kind: type) -> Any:
     return None
 
 
-def keeps_structure() -> bool:
-    """Returns whether a loop or a branch is being traced, whose results may not change shape."""
-    kinds = {"scan", "while_body", "fori_loop", "cond", "switch"}
-    return not kinds.isdisjoint(map(_purpose, stack(current_trace())))
+def named_axes() -> tuple[Any, ...]:
+    """Returns the names of the axes that `vmap`, `pmap` or `shard_map` maps here."""
+    return tuple(core.get_axis_env().axis_sizes)
 
 
 def tracks_varying(axis: Any) -> bool:

@@ -40,11 +40,6 @@ def no_change(like: chex.ArrayTree) -> optax.Updates:
     return jax.tree.map(lambda x: jnp.full_like(x, -0.0), like)
 
 
-def mapped_axes() -> tuple[Any, ...]:
-    """Returns the axes of the `shard_map` or `pmap` around this call."""
-    return tuple(jax.sharding.get_abstract_mesh().manual_axes)
-
-
 def check_count(name: str, value: Any, fix: str) -> None:
     """Raises an error that ends in `fix` unless `value` is a positive int32."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):

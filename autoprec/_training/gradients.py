@@ -123,7 +123,7 @@ def value_and_grad(
             each = step if weigh else joining.joined(step, loss_fn, batch, modules.state)
             loss, aux, grads = batching.average(each, weigh, batch, like, modules)
         with as_written():
-            loss = stuck.shown_in_loss(loss, progress)
+            loss = stuck.shown_in_loss(loss, progress, alone=not has_aux)
         return ((loss, aux) if has_aux else loss), grads
 
     del grad_fn.__wrapped__  # Or inspect.signature would hide opt_state.

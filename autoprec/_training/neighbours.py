@@ -17,7 +17,7 @@ from autoprec._training.arrays import all_finite
 
 Link: TypeAlias = tuple[Callable[..., Any], Any]  # An `update` function and its state.
 
-_STEP = 2.0**-10  # Small enough for any clipping to leave alone.
+_PROBES = (2.0**-20, 1), (2.0**10, 1), (2.0**-10, 2**30)  # An update, and the count of steps.
 _safe_before, _safe_after = (weakref.WeakSet[Callable[..., Any]]() for _ in range(2))
 
 
@@ -39,7 +39,9 @@ def check(grads: Any, params: Any, *, dynamic: bool, rounds: bool) -> None:
                 )
             _safe_before.add(update)
         for update, state in after if rounds else ():
-            if update not in _safe_after and _changes(update, state, params):
+            if update not in _safe_after and any(
+                _changes(update, state, params, *x) for x in _PROBES
+            ):
                 raise ValueError(
                     f"{_name(update)}, later in an optax.chain, changes updates that were rounded "
                     "to land on 16-bit weights, so small steps would be lost. Put it inside "
@@ -74,18 +76,18 @@ def _hides(update: Any, state: Any, grads: Any, params: Any) -> bool:
         return any(all_finite(updates) or not all_finite(new) for updates, new in found)
 
 
-def _changes(update: Any, state: Any, params: Any) -> bool:
-    if (found := _probe(update, state, params, params, _STEP)) is None:
+def _changes(update: Any, state: Any, params: Any, step: float, count: int) -> bool:
+    if (found := _probe(update, state, params, params, step, count)) is None:
         return False
     pairs = zip(jax.tree.leaves(params), jax.tree.leaves(found[0]), strict=False)
     with probing.aside():  # An update of zero, as for a frozen layer, lands on the weight too.
-        return any(is_narrow(p) and ((x != _STEP) & (x != 0)).any() for p, x in pairs)
+        return any(is_narrow(p) and ((x != step) & (x != 0)).any() for p, x in pairs)
 
 
-def _probe(update: Any, state: Any, grads: Any, params: Any, value: float) -> Any:
+def _probe(update: Any, state: Any, grads: Any, params: Any, value: float, count: int = 1) -> Any:
     """Returns the updates and the state for gradients of one value, or None if it cannot run."""
     with probing.aside():
-        given = widen(probing.small(grads, value)), *probing.small((state, params), 0.5)
+        given = widen(probing.small(grads, value)), *probing.small((state, params), 0.5, count)
         try:
             return update(*given, value=jnp.ones(()))
         except Exception:  # It needs more than we can give it here, such as a mapped axis.

@@ -1,6 +1,7 @@
 """The remainders of weights that go on in float32. The first update adds them to the weights.
 
-Until then they are float32 leaves among the state's remainders.
+They are float32 leaves among the state's remainders. Once paid they are zero, since no update may
+change the structure of a state, and `adopt` drops them.
 """
 
 from collections.abc import Mapping
@@ -23,6 +24,8 @@ def amounts(weights: Mapping[str, Any], remainders: Mapping[str, Any]) -> dict[s
     was_fp16 = [FP16] in dtypes.values()  # The state does not say which dtype they had.
 
     def amount(name: str) -> jax.Array:
+        if is_pending(remainders[name]):
+            return jnp.asarray(remainders[name])
         dtype = FP16 if was_fp16 and FP16 in dtypes[name] else dtypes[name][0]
         exact = rounding.join(weights[name].astype(dtype), jnp.asarray(remainders[name]))
         return exact - weights[name]
@@ -52,7 +55,7 @@ def paid(tree: Any, due: Any) -> Any:
 
 
 def settled(before: Any, after: Any) -> Any:
-    """Returns the new remainders in the layout of the old, as a loop's carry needs."""
+    """Returns the new remainders in the layout of the old."""
     new = iter(jax.tree.leaves(after))
     return jax.tree.map(lambda x: jnp.zeros_like(x) if is_pending(x) else next(new), before)
 

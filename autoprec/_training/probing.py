@@ -18,8 +18,11 @@ def aside() -> Iterator[None]:
         yield
 
 
-def small(tree: Any, value: float, *, keep_scalars: bool = False) -> Any:
-    """Returns a tree whose arrays have at most two elements along each axis, all `value`."""
+def small(tree: Any, value: float, count: int = 1, *, keep_scalars: bool = False) -> Any:
+    """Returns a tree whose arrays have at most two elements along each axis, all `value`.
+
+    Integers are `count`.
+    """
 
     def one(x: Any) -> Any:
         if keep_scalars and not x.shape:
@@ -27,7 +30,7 @@ def small(tree: Any, value: float, *, keep_scalars: bool = False) -> Any:
         shape = [min(size, 2) for size in x.shape]
         if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
             return jnp.broadcast_to(jax.random.key(0), shape)
-        return jnp.full(shape, value if jnp.issubdtype(x.dtype, jnp.inexact) else 1, x.dtype)
+        return jnp.full(shape, value if jnp.issubdtype(x.dtype, jnp.inexact) else count, x.dtype)
 
     _, arrays, join = split_arrays(tree)
     return join(list(map(one, arrays)))

@@ -70,7 +70,7 @@ def stats(opt_state: Any) -> Stats:
     16384.0 0 1
     """
     progress = find_progress(opt_state)
-    stuck.warn(progress)
+    stuck.warn(progress, depth=3)
     return Stats(
         progress.loss_scale,
         progress.applied,

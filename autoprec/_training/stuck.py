@@ -22,9 +22,9 @@ def is_stuck(progress: Progress) -> jax.Array:
     return progress.skipped_at_floor >= STUCK_AFTER
 
 
-def shown_in_loss(loss: jax.Array, progress: Progress) -> jax.Array:
-    """Returns the loss, or NaN while the run is stuck."""
-    if is_tracer(skips := progress.skipped_at_floor):
+def shown_in_loss(loss: jax.Array, progress: Progress, *, alone: bool) -> jax.Array:
+    """Returns the loss, or NaN while the run is stuck. Unless it is `alone`, it may go unread."""
+    if alone and is_tracer(skips := progress.skipped_at_floor):
         _shown[id(skips)] = skips
     return jnp.where(is_stuck(progress), jnp.nan, loss)
 
@@ -41,7 +41,7 @@ def shown_in_updates(updates: optax.Updates, progress: Progress) -> optax.Update
     return jax.tree.map(lambda x: jnp.where(skips >= _GIVE_UP_AFTER, jnp.nan, x), updates)
 
 
-def warn(progress: Progress) -> None:
+def warn(progress: Progress, depth: int) -> None:
     """Warns if steps keep being skipped at the scale's floor. Does nothing while tracing.
 
     A host callback could warn from inside jit, but would slow every step's dispatch, and keep
@@ -59,5 +59,5 @@ def warn(progress: Progress) -> None:
             "that overflows. Then try bf16, a float32 rule for that module, a lower learning rate, "
             "or DynamicLossScale(min_scale=2**-10).",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=depth,
         )

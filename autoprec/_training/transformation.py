@@ -20,7 +20,6 @@ from autoprec._training.arrays import (
     all_finite,
     as_written,
     check_count,
-    mapped_axes,
     no_change,
     select,
     trained_part,
@@ -64,7 +63,7 @@ def optimizer(
         inner: Any Optax optimizer. Put clipping and weight decay inside it.
         policy: The policy that the model runs under. It chooses the default loss scale.
         loss_scale: A `DynamicLossScale`, a `StaticLossScale`, one of jmp's, a number, "dynamic"
-            or "off". None or "auto" is dynamic if fp16 appears anywhere in `policy`, else 1.
+            or "off". None or "auto" is dynamic if `policy` or a parameter has fp16, else 1.
         accumulate: How many calls of `update` make one step of `inner`, on their weighted mean.
             The other calls return zeros.
         rounding: How 16-bit parameters take a step. "kahan" keeps what rounding drops in two
@@ -110,7 +109,17 @@ def optimizer(
     storage = Storage(optax.with_extra_args_support(inner), squash(rounding), state_dtype)
     settings = get_loss_scale(default_scale if is_auto(loss_scale) else loss_scale)
     tx = _Optimizer(storage, settings, int(accumulate), axis_name, trainable)
-    return optax.GradientTransformationExtraArgs(tx.init, tx.update)
+    scaled = dataclasses.replace(tx, loss_scale=DynamicLossScale()) if is_auto(loss_scale) else tx
+
+    def suited(params: optax.Params | None) -> _Optimizer:
+        """Parameters in float16 have gradients in it, whatever the policy says."""
+        dtypes = (getattr(x, "dtype", None) for x in jax.tree.leaves(params))
+        return scaled if FP16 in dtypes else tx
+
+    def update(grads: Any, state: Any, params: Any = None, **options: Any) -> tuple[Any, Any]:
+        return suited(params).update(grads, state, params, **options)
+
+    return optax.GradientTransformationExtraArgs(lambda params: suited(params).init(params), update)
 
 
 class Start(NamedTuple):
@@ -170,11 +179,12 @@ class _Optimizer:
             grads = widen(jax.tree.map(jnp.asarray, trainable.hide(grads)))
             params = None if params is None else trainable.hide(params)
             if weight is not None:
-                weight = shared_weight(check_weight(weight, "weight"), grads, self._axes())
+                axes = _jax.named_axes() if self.axis_name is None else self.axis_name
+                weight = shared_weight(check_weight(weight, "weight"), grads, axes)
             run = self._pay_first if owed.is_pending(state.remainders) else self._update
             updates, new = run(grads, state, params, weight, trainable.extra_args(extra_args))
             updates = trainable.fill(stuck.shown_in_updates(updates, state.progress))
-        stuck.warn(new.progress)
+        stuck.warn(new.progress, depth=4)
         return updates, new
 
     def _pay_first(
@@ -183,9 +193,8 @@ class _Optimizer:
         due, remainders = owed.taken(state.remainders, params)
         rest = state._replace(remainders=remainders)
         updates, new = self._update(grads, rest, owed.paid(params, due), weight, extra_args)
-        if _jax.keeps_structure():
-            new = new._replace(remainders=owed.settled(state.remainders, new.remainders))
-        return owed.paid(updates, due), new
+        settled = owed.settled(state.remainders, new.remainders)
+        return owed.paid(updates, due), new._replace(remainders=settled)
 
     def _update(
         self, grads: Any, state: OptimizerState, params: Any, weight: Any, extra_args: Any
@@ -275,12 +284,12 @@ class _Optimizer:
         checked = jax.tree.map(lambda g, is_read: g if is_read else None, grads, read)
         finite = (weight == 0) | all_finite((checked, weight))
         votes = jnp.stack([finite, finite & (weight > 0)])
-        if (axes := self._axes()) != ():
+        axes = self.axis_name
+        if axes is None:
+            axes = tuple(jax.sharding.get_abstract_mesh().manual_axes)
+        if axes != ():
             votes = lax.pmin(votes.astype(jnp.int32), axes) == 1
         return votes[0], votes[1]
-
-    def _axes(self) -> Hashable:
-        return mapped_axes() if self.axis_name is None else self.axis_name
 
 
 def _replacing(extra_args: dict[str, Any], **new: Any) -> dict[str, Any]:

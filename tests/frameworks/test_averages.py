@@ -37,9 +37,20 @@ def in_nnx():
     return step, state
 
 
-def in_equinox():
-    norm, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(8, "b", momentum=0.9, mode="batch")
+def in_equinox(mode="batch"):
+    norm, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(8, "b", momentum=0.9, mode=mode)
     return lambda state, h: jax.vmap(norm, (0, None), (0, None), "b")(h, state)[1], state
+
+
+def across_replicas():
+    norm = nn.BatchNorm(False, momentum=0.9, use_bias=False, use_scale=False, axis_name="d")
+    apply = jax.vmap(lambda s, h: norm.apply(s, h, mutable="batch_stats")[1], (None, 0), None, "d")
+    return lambda state, h: apply(state, h.reshape(2, 32, 8)), in_linen()[1]
+
+
+def twice():
+    update, state = in_linen()
+    return lambda state, h: update(update(state, h[::-1]), h), state
 
 
 def by_hand(blend):
@@ -49,6 +60,11 @@ def by_hand(blend):
 LIBRARIES = {"haiku": in_haiku, "linen": in_linen, "nnx": in_nnx, "equinox": in_equinox}
 BY_HAND = {
     "weighted": by_hand(lambda old, new: 0.9 * old + 0.1 * new),
+    "divided": by_hand(lambda old, new: old + (new - old) / 10),
+    "one feature": lambda: (lambda old, h: 0.9 * old + 0.1 * h[:, :1].mean(0), jnp.zeros(1)),
+    "across replicas": across_replicas,
+    "twice": twice,
+    "equinox's other mode": lambda: in_equinox("ema"),
     "stepped": by_hand(lambda old, new: old + 0.1 * (new - old)),
 }
 
@@ -75,7 +91,26 @@ def test_an_overflow_leaves_no_trace(name, wrap):
         np.testing.assert_allclose(got, want, rtol=1e-6)
 
 
-def test_a_blend_that_a_layer_reads_still_shows_the_overflow():
+def test_an_average_that_its_layer_reads_is_kept_too():
+    @jax.jit
+    @autoprec.autocast("fp16")
+    def step(old, x):
+        h = x @ W
+        new = 0.9 * old + 0.1 * h.mean(0)
+        return new, ((h - new) @ W.T).sum()
+
+    new, loss = step(jnp.ones(8), X.at[0, 0].set(1e5))
+    assert (new == 1).all() and not np.isfinite(loss)
+
+
+def test_haikus_quantiser_starts_its_averages_under_fp16():
+    net = autoprec.transform_with_state(
+        lambda x: hk.nets.VectorQuantizerEMA(16, 4, 0.25, 0.9)(x, True), "fp16"
+    )
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(net.init(KEY, X)))
+
+
+def test_a_blend_that_is_no_state_still_shows_the_overflow():
     @autoprec.autocast("fp16")
     def loss(x):
         h = x @ W

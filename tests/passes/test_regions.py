@@ -443,6 +443,8 @@ MERGED = {
     "in a checkpoint": lambda x, w, a, b: jax.checkpoint(jnp.matmul)(x, w + a @ b),
 }
 STAYS_MERGED = {
+    "outer": lambda x, w, a, b: x @ (w + jnp.outer(a[:, 0], b[0])),
+    "some columns": lambda x, w, a, b: x @ w.at[:, :64].add(a @ b[:, :64]),
     "by column": lambda x, w, a, b: x @ ((w + a @ b) * (1 + jnp.arange(128.0))),
     "before a scan": lambda x, w, a, b: lax.map(lambda w: x @ w, jnp.stack([w + a @ b] * 2)),
     "convolution": lambda x, w, a, b: lax.conv(x[..., None], (w + a @ b)[..., None], (1,), "VALID"),
@@ -474,6 +476,66 @@ def test_a_merged_adapter_costs_what_a_separate_one_does(name):
     assert flops(MERGED[name]) <= spare * flops(lambda x, w, a, b: x @ w + x @ a @ b)
     report = explain(MERGED[name], "bf16", argnums=None)(*LORA, normal(3, 8, 128))
     assert "adapter" in {x.name for x in report.rewrites}
+
+
+def by_layer(x, w, a, b):
+    return lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, w + 2 * a @ b)[0]
+
+
+def by_step(x, w, a, b):
+    merged = w[0] + a[0] @ b[0]
+    return lax.scan(lambda x, _: (jnp.tanh(x @ merged), None), x, length=3)[0]
+
+
+@pytest.mark.parametrize("model", [by_layer, by_step])
+def test_an_adapter_that_is_merged_before_a_scan_is_taken_apart_in_it(model):
+    x, w, a = LORA[0], jnp.stack([LORA[1] * 8] * 3), jnp.stack([LORA[2]] * 3)
+
+    def gradient(f):
+        return jax.grad(lambda a, b: jnp.sin(f(x, w, a, b)).sum(), (0, 1))
+
+    b, cast = normal(3, 3, 8, 128) / 99, autocast("bf16")(model)
+    step = jaxprs.trace(gradient(cast), a, b)
+    assert jaxprs.narrow_share(step) == 1
+    assert all(x.outvars[0].aval.shape[-2:] != (128, 128) for x in jaxprs.eqns(step, "dot_general"))
+    for actual, expected in zip(jax.jit(gradient(cast))(a, b), gradient(model)(a, b), strict=True):
+        assert relative_error(actual, expected) < 0.02  # A few bf16 roundings.
+
+
+def weighted_covariance(x):
+    weights = jnp.linspace(1, 2, len(x)) / (1.5 * len(x))
+    return (x * weights[:, None]).T @ x - jnp.outer(weights @ x, weights @ x)
+
+
+@pytest.mark.parametrize("cast", [staged, eager])
+@pytest.mark.parametrize(
+    ("f", "x"),
+    [
+        (weighted_covariance, normal(0, 256, 16) + 30),
+        (
+            lambda x: x.T @ x / len(x) - jnp.outer(*[jnp.full(16, 30.0)] * 2),
+            normal(0, 256, 16) + 30,
+        ),
+        (lambda q: q.T @ q - jnp.eye(32), rotation(32) + normal(0, 32, 32) / 9999),
+    ],
+)
+def test_a_gram_matrix_less_anything(f, x, cast):
+    assert relative_error(cast(f)(x), f(x)) < 0.01 < relative_error(cast(f, by_use=False)(x), f(x))
+
+
+def test_cosine_attention_with_a_constant_bias_stays_narrow():
+    def attend(q, k):
+        q, k = (x / jnp.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
+        return jax.nn.softmax(q @ k.mT * 10 + np.float32(-1)) @ k
+
+    assert explain(attend, "bf16")(normal(0, 2, 64, 16), normal(1, 2, 64, 16)).narrow_share == 1
+
+
+def test_an_activation_with_a_linear_term_ends_a_region():
+    def snake(x, ws):
+        return lax.scan(lambda x, w: ((h := x @ w) + jnp.sin(h) ** 2, None), x, ws)[0]
+
+    assert explain(snake, "bf16")(normal(0, 64, 32), normal(1, 24, 32, 32)).narrow_share == 1
 
 
 def test_an_adapter_has_its_gradient():

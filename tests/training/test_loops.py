@@ -79,6 +79,8 @@ def test_a_wrapper_that_would_take_the_overflow_is_refused(around):
     "after",
     [
         optax.scale(0.1),
+        optax.clip(0.01),
+        optax.scale_by_schedule(optax.piecewise_constant_schedule(1.0, {10: 0.1})),
         optax.scale_by_learning_rate(optax.linear_schedule(0, 1, 9)),
         optax.ema(0.9, False),
     ],
@@ -132,6 +134,24 @@ def test_a_few_skips_show_nothing():
     assert np.isfinite(losses_of(autoprec.optimizer(ADAM, "bf16"), ([0] * 9 + [1]) * 20)[1]).all()
 
 
+def test_a_stuck_run_that_logs_an_auxiliary_loss_ends_as_plain_optax_does():
+    tx = autoprec.optimizer(ADAM, "bf16")
+    grad_fn = autoprec.value_and_grad(lambda w: (w + jnp.sqrt(0 * w), w), has_aux=True)
+
+    def step(carry, _):
+        (_, logged), grads = grad_fn(carry[0], opt_state=carry[1])
+        return stepper(tx)(carry, grads), logged
+
+    assert np.isnan(lax.scan(step, (1.0, tx.init(1.0)), length=120)[1][-1])
+
+
+def test_float16_weights_get_a_loss_scale_under_any_policy():
+    w = jnp.float16(1)
+    state = autoprec.optimizer(ADAM, "bf16").init(w)
+    grad_fn = autoprec.value_and_grad(lambda w: F32(w) * 2.0**-28)
+    assert grad_fn(w, opt_state=state)[1] == 2.0**-28
+
+
 def test_under_plain_grad_a_stuck_run_ends_as_plain_optax_does():
     _, losses = losses_of(autoprec.optimizer(ADAM, "bf16"), [0] * 120, plain=True)
     assert np.isfinite(losses[:100]).all() and np.isnan(losses[-10:]).all()
@@ -145,6 +165,9 @@ THAWED = {
     "injected": optax.inject_hyperparams(optax.adam)(1e-3),
     "amsgrad": optax.amsgrad(1e-3),
     "nadam": optax.nadam(1e-3),
+    "rmsprop": optax.rmsprop(1e-3, 0.999, bias_correction=True),
+    "narrow momentum": optax.adam(1e-3, mu_dtype=BF16),
+    "adafactor": optax.adafactor(1e-3, multiply_by_parameter_scale=False, clipping_threshold=None),
     "adamax": optax.adamax(1e-3),
 }
 
@@ -162,8 +185,9 @@ def test_a_layer_that_was_frozen_takes_ordinary_steps(name, state_dtype):
 
     state, sizes = lax.scan(step, autoprec.adopt(make(), old, LAYERS), length=200)
     assert sizes["base"].max() < 1.5e-3  # With the old count, they would reach 6.5e-3.
-    np.testing.assert_allclose(sizes["base"][-1], 1e-3, rtol=0.05)
-    np.testing.assert_allclose(sizes["head"], 1e-3, rtol=0.05)
+    usual = -make(trainable=HEAD_ONLY).update(grads, old, LAYERS)[0]["head"].mean()
+    np.testing.assert_allclose(sizes["base"][-1], usual, rtol=0.05)
+    np.testing.assert_allclose(sizes["head"], usual, rtol=0.05)
     assert autoprec.stats(state).applied == 5200
 
 
@@ -188,7 +212,8 @@ def test_resuming_in_float32_keeps_the_remainders(dtypes, how):
     else:
         step = jax.jit(stepper(tx)) if how == "jit" else stepper(tx)
         carry = functools.reduce(step, [grads] * 3, carry)
-        assert jax.tree.structure(carry[1]) == jax.tree.structure(tx.init(params))
+    again = autoprec.adopt(tx, *carry[::-1])
+    assert jax.tree.structure(again) == jax.tree.structure(tx.init(params))
     for got, want, first in zip(carry[0], steps(inner, wide, grads, 23)[0], wide, strict=True):
         assert relative_error(got - first, want - first) < 1e-3
 
@@ -222,8 +247,8 @@ COUNTS = jnp.float32([[1, 9], [9, 1], [5, 0], [2, 2]])
 
 
 def on_devices(kind, fn):
-    if kind == "pmap":
-        return jax.pmap(fn, "d")(GRADS, COUNTS)
+    if kind in ("pmap", "vmap"):
+        return getattr(jax, kind)(fn, axis_name="d")(GRADS, COUNTS)
     mesh, specs = (
         Mesh(np.array(jax.devices()[:4]), ("d",)),
         {"in_specs": P("d"), "out_specs": P("d")},
@@ -241,7 +266,7 @@ def window(tx, grads, counts):
     return update
 
 
-@pytest.mark.parametrize("kind", ["pmap", "typed", "untyped"])
+@pytest.mark.parametrize("kind", ["pmap", "vmap", "typed", "untyped"])
 def test_replicas_agree_though_each_passes_its_own_weight(kind):
     tx = autoprec.optimizer(optax.sgd(1.0), "bf16", accumulate=2)
     updates = on_devices(kind, lambda grads, counts: window(tx, lax.pmean(grads, "d"), counts))

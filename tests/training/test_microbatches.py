@@ -60,7 +60,35 @@ def halves(w, x, y):
     return jax.nn.softplus(chosen - rejected).mean()
 
 
+def by_chunk(w, x, y):
+    def totals(chunk):
+        mask = jnp.float32(chunk[1] >= 0)
+        return (tokens(w, *chunk) * mask).sum(), mask.sum()
+
+    sums, counts = lax.map(totals, (x.swapaxes(0, 1), y.T))
+    return sums.sum() / counts.sum()
+
+
+def sorted_experts(w, x, y):
+    x = x.reshape(-1, 6)
+    chosen = (x @ w[:, :2]).argmax(1)
+    order = jnp.argsort(chosen)
+    out = lax.ragged_dot(x[order], jnp.stack([w, w**2]), jnp.bincount(chosen, length=2))
+    return cross_entropy(out[jnp.argsort(order)], y.clip(0).ravel()).mean(where=y.ravel() >= 0)
+
+
+def weighed_by_a_mean(w, x, y):
+    return ((x * ((y >= 0) / (y >= 0).mean())[..., None]) ** 2 * jnp.exp(w[:, 0])).mean()
+
+
 JOINED = {
+    "by chunk": by_chunk,
+    "sorted experts": sorted_experts,
+    "a weight after the count": weighed_by_a_mean,
+    "shape in an array": lambda w, x, y: tokens(w, x, y).sum() / jnp.prod(jnp.array(y.shape)),
+    "numpy weights": lambda w, x, y: tokens(w, x, y).sum(1) @ np.full(len(x), 1 / len(x)),
+    "numpy ones": lambda w, x, y: tokens(w, x, y).sum() / jnp.sum(np.ones(y.shape)),
+    "numpy rows": lambda w, x, y: (x[:, 0] @ w)[np.arange(len(x)), y[:, 0]].mean(),
     "sum over count": masked,
     "mean where": lambda w, x, y: tokens(w, x, y).mean(where=y >= 0),
     "average": lambda w, x, y: jnp.average(tokens(w, x, y), weights=y >= 0),
@@ -114,7 +142,7 @@ def test_it_equals_the_joined_batch(name, parts):
     assert_close(in_parts(JOINED[name], parts, W, X, Y), expected, rtol=3e-5)
 
 
-@pytest.mark.parametrize("loss", [masked, halves])
+@pytest.mark.parametrize("loss", [masked, halves, by_chunk])
 def test_it_does_in_eager_code(loss):
     assert_close(in_parts(loss, 2, W, X, Y, wrap=lambda f: f), jax.value_and_grad(loss)(W, X, Y))
 
@@ -227,6 +255,11 @@ REFUSED = {
     "pairs": (lambda *a: rows(*a).reshape(-1, 2).prod(1).mean(), "groups neighbouring rows"),
     "partners": (lambda *a: (rows(*a)[a[2][:, 0]] * rows(*a)).mean(), "along the rows"),
     "numbered": (lambda *a: (rows(*a) * jnp.arange(len(a[1]))).mean(), "the number of a row"),
+    "first rows": (lambda *a: (rows(*a) * (jnp.arange(len(a[1])) < 3)).mean(), "number of a row"),
+    "set rows": (lambda *a: rows(*a).at[:2].set(0).mean(), "by their place"),
+    "odd rows": (lambda w, x, y: tokens(w, x[:, 0], jnp.arange(len(x)) % 2).mean(), "row"),
+    "tiled": (lambda *a: (rows(*a) * jnp.tile(jnp.arange(2), len(a[1]) // 2)).mean(), "of a row"),
+    "ramp": (lambda *a: (rows(*a) * np.linspace(0, 1, len(a[1]))).mean(), "number of a row"),
     "carried": (lambda *a: lax.scan(lambda c, r: (c / 2 + r, None), 0.0, rows(*a))[0], "carries"),
     "sum and penalty": (lambda *a: rows(*a).sum() + (a[0] ** 2).sum(), "the size of the batch"),
     "learned count": (lambda *a: rows(*a).mean(where=rows(*a) > 2), "not linear"),

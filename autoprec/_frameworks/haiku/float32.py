@@ -77,7 +77,8 @@ def run(module: hk.Module, method: Callable[..., Any], args: Any, kwargs: Any) -
     if inputs and not dtypes:
         call.operand_dtypes.clear()
     policy = here().region.block
-    if isinstance(module, hk.ExponentialMovingAverage) and inputs and policy and uses_fp16(policy):
+    averages = isinstance(module, hk.ExponentialMovingAverage) and inputs and is_float(inputs[0])
+    if averages and policy and uses_fp16(policy):
         call.finite = jnp.isfinite(inputs[0]).all()
     outer, _state.innermost = _state.innermost, call
     try:

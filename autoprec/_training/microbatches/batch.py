@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 
 from autoprec._cast.trees import widen
-from autoprec._jax import Some, is_tracer, swapped
+from autoprec._jax import Some, is_tracer, named_axes, swapped
 from autoprec._policy.dtypes import F32
-from autoprec._training.arrays import as_written, mapped_axes
+from autoprec._training.arrays import as_written
 from autoprec._training.window import check_weight, shared_weight, weigh
 
 # From the modules' state and a micro-batch to the next state, the loss, the aux and the gradients.
@@ -114,7 +114,7 @@ def average(
             args = batch.arguments(part)
             weight = check_weight(weight_fn(*args), "weight_fn's result") if weight_fn else None
             if weight is not None:
-                weight = shared_weight(weight, part_grads, mapped_axes())
+                weight = shared_weight(weight, part_grads, named_axes())
                 loss, part_grads = jax.tree.map(lambda x: weigh(x, weight), (loss, part_grads))
             # Losses are not summed in the carry: under shard_map, they may vary by device.
             return (jax.tree.map(jnp.add, grads, part_grads), state), (loss, weight, aux)

@@ -14,8 +14,8 @@ import numpy as np
 from jax import lax
 
 from autoprec import _jax
-from autoprec._facts.rows import Count, Rows, Share
-from autoprec._jax import AnyJaxpr, Array, Atom, Eqn, Literal, Some, Var, is_inexact
+from autoprec._facts.rows import Count, Rows, Share, is_plain_array
+from autoprec._jax import AnyJaxpr, Array, Atom, Eqn, Some, Var, is_inexact
 from autoprec._policy import safety
 from autoprec._training.arrays import as_written
 from autoprec._training.microbatches.batch import Batch, Step
@@ -44,7 +44,9 @@ def with_whole(step: Step, state: Any, batch: Batch, plain: Plain) -> Step:
     traced, shapes = trace(batch.part(jnp.int32(0)), state)
     jaxpr = _jax.inlined(traced, _body, lines=True)
     names = _Names(batch, plain)
-    in_plain, in_step = names.of(plain.jaxpr, plain.rows.twins), names.of(jaxpr, None)
+    in_plain, in_step = names.of(plain.jaxpr, plain.rows), names.of(jaxpr, None)
+    if any(names.called[0][what] != names.called[1][what] for what in names.called[0]):
+        raise refusal("a count that it divides by cannot be told from others in its gradient")
     makers = collections.defaultdict(list)
     for eqn in (x for x in jaxpr.eqns if not _hands_on(x)):
         for var in eqn.outvars:
@@ -87,27 +89,38 @@ def with_whole(step: Step, state: Any, batch: Batch, plain: Plain) -> Step:
 
 
 class _Names:
-    """Numbers the values that rest on no parameter, alike in all programs that make them alike."""
+    """Numbers the values that rest on no parameter, alike in all programs that make them alike.
+
+    Attributes:
+        called: For each program so far, how many of its calls return such a value of each type.
+    """
 
     def __init__(self, batch: Batch, plain: Plain) -> None:
         self._batch = batch
+        self.called: list[collections.Counter[Hashable]] = []
         self._numbers: dict[Hashable, int] = {}
         behind = _jax.needed(plain.jaxpr.eqns, [count.var for count in plain.counts])
         self._calls = {x.primitive for x in behind if safety.kind_of(x) == safety.CALL}
 
-    def of(self, closed: AnyJaxpr, twins: Mapping[Any, Eqn] | None) -> dict[Var, int]:
-        """Returns the names in a micro-batch's program, or in the whole batch's given its twins."""
+    def of(self, closed: AnyJaxpr, rows: Rows | None) -> dict[Var, int]:
+        """Returns the names in a micro-batch's program, or in the whole batch's given its rows."""
         jaxpr, consts = _jax.split_closed(closed)
         arrays = jaxpr.invars[: len(self._batch.split)]
         names = {var: self._number(("batch", i)) for i, var in enumerate(arrays)}
+        parameters = set(map(id, jax.tree.leaves(self._batch.learned)))
         for var, x in zip(jaxpr.constvars, consts, strict=True):
-            is_small = not _jax.is_tracer(x) and x.size <= 2**20 and x.dtype.kind in "biuf"
-            names[var] = self._number(np.asarray(x).tobytes() if is_small else id(x))
-        data, seen = _jax.downstream(jaxpr.eqns, arrays), collections.Counter[Hashable]()
+            key: Hashable = self._constant(*rows.constants[var] if rows else (x, x))
+            # The step also closes over parameters and the loss scale, which the plain loss lacks.
+            if id(x) not in parameters and (rows or key in self._numbers):
+                names[var] = self._number(key)
+        data = _jax.downstream(jaxpr.eqns, arrays)
+        self.called.append(seen := collections.Counter[Hashable]())
         for eqn in jaxpr.eqns:
-            twin = twins[eqn,] if twins else eqn
+            twin = rows.twins[eqn,] if rows else eqn
             operands = [
-                self._literal(x, other) if isinstance(x, Literal) else names.get(x)
+                names.get(x)
+                if isinstance(x, Var)
+                else self._number(self._constant(x.val, other.val))
                 for x, other in zip(eqn.invars, twin.invars, strict=True)
             ]
             if _hands_on(eqn):
@@ -116,26 +129,35 @@ class _Names:
                 continue
             if safety.kind_of(eqn) != safety.CALL:
                 made = [None not in operands] * len(eqn.outvars)
-                key: Hashable = (*operands, *self._params(eqn, twin))
+                key = (*operands, *self._params(eqn, twin))
             else:  # Autodiff gives it more operands and results, so its place among them counts.
                 wanted = eqn.primitive in self._calls
                 made = _made_of(eqn, operands, data) if wanted else [False] * len(eqn.outvars)
                 key = None
+            within = collections.Counter[Hashable]()
             for i, (var, other) in enumerate(zip(eqn.outvars, twin.outvars, strict=True)):
                 if made[i]:
                     sizes = self._of_a_part(*(getattr(x.aval, "shape", ()) for x in (var, other)))
                     what = eqn.primitive, is_inexact(var.aval), *(n for n in sizes if n != 1)
-                    seen[what] += key is None
-                    names[var] = self._number((what, seen[what]) if key is None else (what, key, i))
+                    place = (seen[what], within[what]) if key is None else (key, i)
+                    names[var] = self._number((what, place))
+                    within[what] += 1
+            seen.update(within.keys() if key is None else ())
         return names
 
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
 
-    def _literal(self, atom: Atom, twin: Atom) -> int:
-        values = (np.asarray(x.val, float).ravel().tolist() for x in (atom, twin))
-        part = self._of_a_part(*values)
-        return self._number(tuple(x if x.is_integer() else f"{x:.5g}" for x in part))
+    def _constant(self, value: Any, doubled: Any) -> Hashable:
+        if not is_plain_array(value):
+            return "array", id(value)
+        whole, twice = (np.asarray(x, float).ravel() for x in (value, doubled))
+        if len(np.unique(whole)) == 1:
+            whole, twice = whole[:1], twice[:1]
+        if not 0 < whole.size == twice.size <= 16:
+            return whole.tobytes()
+        part = self._of_a_part(whole.tolist(), twice.tolist())
+        return tuple(x if x.is_integer() else f"{x:.5g}" for x in part)
 
     def _params(self, eqn: Eqn, twin: Eqn) -> list[Hashable]:
         """Returns the parameters that say what an op computes, as opposed to its dtypes."""
