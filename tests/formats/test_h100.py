@@ -46,12 +46,11 @@ def test_every_dense_layer_of_the_gpt_is_an_fp8_kernel(name):
     cost = h100.compile_cost(jax.value_and_grad(loss_fn), *model.shapes(config))
     flops = matmul_flops(cost.hlo)
 
-    # Three matmuls for each: a block's four dense layers, its two attention products, the head.
+    # Three matmuls for each: a block's four dense layers, and the head. Attention is cuDNN's.
     per_weight = 3 * 2 * config.batch * config.context
     assert flops["fp8"] == per_weight * config.layers * 12 * config.width**2
-    assert flops["other"] == per_weight * config.width * (
-        config.layers * 2 * config.context + config.vocab
-    )
+    assert flops["other"] == per_weight * config.width * config.vocab
+    assert cost.hlo.count('="__cudnn$fmha') == 2 * config.layers
 
 
 def layer(policy, m=1000, k=520, n=264):

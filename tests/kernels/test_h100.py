@@ -8,6 +8,7 @@ import pytest
 
 import autoprec
 from benchmarks import h100
+from tests.engine.transforms import under_a_loss_scale
 
 cudnn = functools.partial(jax.nn.dot_product_attention, implementation="cudnn", is_causal=True)
 QKV = [jax.ShapeDtypeStruct((2, 256, 4, 64), jnp.float32)] * 3
@@ -27,8 +28,9 @@ def test_cudnn_refuses_a_float32_model():
 @pytest.mark.parametrize(("policy", "operand"), [("bf16", " (bf16["), ("fp16", " (f16[")])
 def test_cast_inputs_gives_it_both_fused_kernels(policy, operand):
     h100.devices()
-    step = h100.compiled(gradient(autoprec.cast_inputs(cudnn), policy), *QKV)
+    step = h100.compiled(under_a_loss_scale(gradient(autoprec.cast_inputs(cudnn), policy)), *QKV)
     kernels = [line for line in step.as_text().splitlines() if '="__cudnn$fmha' in line]
-    assert ["Backward" in line for line in kernels] == [False, True]
-    assert all(operand in line for line in kernels)
+    assert sorted("Backward" in line for line in kernels if operand in line) == [False, True]
+    # Under fp16, two more stand by in bf16 for values beyond its range.
+    assert sum(" (bf16[" in line for line in kernels) == 2
     assert {out.dtype.name for out in step.out_info} == {"float32"}

@@ -7,6 +7,7 @@ python -m tests.passes.whole_programs 0 2000    # Runs these seeds, and prints t
 """
 
 import contextlib
+import functools
 import random
 import sys
 from unittest import mock
@@ -295,8 +296,11 @@ def mismatch(program, args, **options):
     step = with_gradients(build(program, policy_of(program, **options), moved=True))
     step = under_a_loss_scale(step) if program["loss_scale"] else step
     # LLVM's optimiser takes the time, and XLA's own passes are the ones that drop roundings.
-    actual = jax.jit(step, compiler_options={"xla_backend_optimization_level": 0})(*args)
-    return programs.mismatch(actual, with_gradients(build(program))(*args), program)
+    quickly = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+    actual, plain = quickly(step)(*args), with_gradients(build(program))
+    # Float32 itself has two answers for the sign of a GELU that underflows: compiled, and op by op.
+    problem = programs.mismatch(actual, plain(*args), program)
+    return problem and programs.mismatch(actual, quickly(plain)(*args), program) and problem
 
 
 @low_thresholds()
