@@ -25,7 +25,7 @@ TIME_VENV := $(if $(OWN_GPU),,$(VENVS)/$(if $(GPU),gpu,$(CPU_EXTRA))/installed)
 TIME_PYTHON := $(if $(OWN_GPU),"$(PYTHON)",$(dir $(TIME_VENV))bin/python)
 endif
 
-.PHONY: help demo test test-attention test-random test-chains test-torchao test-libraries test-h100 test-gpu lint bench bench-time check-costs clean
+.PHONY: help demo test test-long test-attention test-random test-chains test-torchao test-libraries test-h100 test-gpu lint bench bench-time check-costs clean
 .PRECIOUS: $(VENVS)/%/installed
 
 help:  ## List the targets
@@ -35,7 +35,10 @@ demo: $(VENVS)/demo/installed  ## Train a small GPT in mixed precision
 	$(<D)/bin/python examples/train_gpt.py $(ARGS)
 
 test: $(VENVS)/test/installed  ## Run the tests and the doctests
-	$(<D)/bin/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+	$(<D)/bin/python -m pytest -q -n 2 --dist worksteal -m "not long" $(ARGS)
+
+test-long: $(VENVS)/test/installed  ## Run the slow tests that `test` leaves out
+	$(<D)/bin/python -m pytest -q -n 2 --dist worksteal -m long $(ARGS)
 
 test-attention: $(VENVS)/test/installed  ## Try every spelling of attention on every route
 	$(<D)/bin/python -m pytest -q -n 2 tests/passes/attention/exhaustive.py $(ARGS)

@@ -1,4 +1,5 @@
 import os
+import re
 
 import jax
 import pytest
@@ -18,6 +19,30 @@ OPTIMISED = (
     "tests/passes/test_one_copy.py",
     "tests/training/",
 )
+
+
+# `make test-long` runs these: slow forms of what other tests check, and the benchmark's own code.
+LONG = re.compile(
+    r"test_it_equals_the_joined_batch\[.*-8\]"
+    r"|test_a_recurrence_is_not_rounded\[python"
+    r"|test_the_form_of_its_loop_does_not_matter\[(python|jits)"
+    r"|test_a_layer_that_was_frozen_takes_ordinary_steps\[.*bf16"
+    r"|test_eager_training_in_one_block.*1000"
+    r"|test_the_experts_compute_the_same_gradient"
+    r"|tests/benchmarks/test_(run|serving)"
+    r"|tests/formats/test_tutorial"
+    r"|tests/reports/test_gpt2"
+)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: left out of `make test`, to keep it short")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in filter(lambda item: LONG.search(item.nodeid), items):
+        item.add_marker("long")
 
 
 @pytest.fixture(autouse=True)

@@ -409,9 +409,9 @@ def test_compensated_summation_in_16_bits(add, cast, loop):
     assert state[0] == 1.125
 
 
-@pytest.mark.parametrize("cast", [staged, eager])
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
 @pytest.mark.parametrize("loop", ["scan", "fori", "nested", "checkpoints"])
-def test_a_16_bit_weight_that_a_long_loop_shares_has_its_gradient(cast, loop):
+def test_a_16_bit_weight_that_a_long_loop_shares_has_its_gradient(wrap, loop):
     def loss(w, xs):
         def step(i, state):
             h = jnp.tanh(state[0] @ w + xs[i])
@@ -422,7 +422,7 @@ def test_a_16_bit_weight_that_a_long_loop_shares_has_its_gradient(cast, loop):
     w, xs = (normal(0, 32, 32) / 12).astype(BF16), 1 + normal(1, 2048, 8, 32)
     expected = jax.grad(loss)(F32(w), xs)
     assert relative_error(jax.grad(loss)(w, xs), expected) > 0.02
-    assert relative_error(jax.grad(cast(loss))(w, xs), expected) < 0.01
+    assert relative_error(wrap(jax.grad(autocast("bf16")(loss)))(w, xs), expected) < 0.01
 
 
 def heads(x, w, a, b):
