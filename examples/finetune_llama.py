@@ -1,6 +1,7 @@
-"""Fine-tunes a published Llama with LoRA on a text file, sharded over the devices that JAX finds.
+"""Fine-tunes a published Llama with LoRA, on a text or on prompts and their answers.
 
 python examples/finetune_llama.py --text=input.txt
+python examples/finetune_llama.py --examples=questions.jsonl --pack
 python examples/finetune_llama.py --model=path/to/folder --precision=fp16 --checkpoint_dir=run
 """
 
@@ -15,12 +16,15 @@ import llama_model
 import numpy as np
 import optax
 import pretrained
+import prompts
 import tqdm
 from absl import app, flags, logging
+from batches import Batch, Examples, Text
 from checkpoints import CheckpointError, Checkpoints
-from corpus import TextError, Tokens, read_text
+from corpus import TextError, read_text
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from sampling import sample
 
 import autoprec
 
@@ -35,7 +39,10 @@ def define_flags(values: flags.FlagValues) -> None:
     text, count = flags.DEFINE_string, functools.partial(flags.DEFINE_integer, lower_bound=1)
     define(text, "model", MODEL, "A name on the Hugging Face hub, or a folder.")
     define(text, "text", None, "A text file to learn. By default, Python's own help pages.")
-    define(text, "encoding", None, "The encoding of --text, if it cannot be detected.")
+    define(text, "examples", None, 'Or a JSONL file, of lines like {"prompt": ..., "answer": ...}.')
+    define(text, "encoding", None, "The encoding of that file, if it cannot be detected.")
+    define(flags.DEFINE_bool, "pack", False, "Put several examples in a sequence, not one each.")
+    define(flags.DEFINE_bool, "skip_long", False, "Leave out examples that exceed --context.")
     define(autoprec.flags.DEFINE_policy, "precision", "bf16", "The policy: f32, bf16, fp16, ...")
     define(autoprec.flags.DEFINE_loss_scale, "loss_scale", None, "auto, dynamic, none or a number.")
     define(text, "checkpoint_dir", None, "A folder to save in, and to resume from.")
@@ -45,9 +52,9 @@ def define_flags(values: flags.FlagValues) -> None:
     define(count, "context", 128, "Tokens in each sequence.")
     define(count, "microbatches", 1, "Parts to split each batch into, to save memory.")
     define(count, "rank", 8, "The rank of the LoRA adapters.")
-    define(count, "held_out", 4096, "Tokens to hold out from the end, up to a tenth of the text.")
+    define(count, "held_out", 4096, "Tokens to hold out from the end, up to a tenth of the file.")
     define(flags.DEFINE_float, "learning_rate", 1e-3, "The peak learning rate.", lower_bound=0)
-    define(count, "sample", 40, "Tokens to generate at the end.", lower_bound=0)
+    define(count, "sample", 40, "The most tokens to generate at the end.", lower_bound=0)
     define(count, "seed", 0, "Seeds the adapters, the batches and the sample.", lower_bound=0)
 
 
@@ -67,8 +74,15 @@ def add_adapters(model: llama_model.Llama, rank: int, rngs: nnx.Rngs) -> None:
                 setattr(module, name, nnx.LoRA(*sizes, base_module=layer, rngs=rngs))
 
 
-def token_losses(model: llama_model.Llama, rows: jax.Array) -> jax.Array:
-    return optax.softmax_cross_entropy_with_integer_labels(model(rows[:, :-1]), rows[:, 1:])
+def total_loss(model: llama_model.Llama, batch: Batch) -> jax.Array:
+    logits = model(batch.tokens, batch.documents, batch.positions)
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(batch.targets, 0))
+    return losses.sum(where=batch.targets >= 0)
+
+
+def mean_loss(model: llama_model.Llama, batch: Batch) -> jax.Array:
+    # With micro-batches, autoprec counts over the whole batch, so each target weighs the same.
+    return total_loss(model, batch) / (batch.targets >= 0).sum()
 
 
 def train_step(
@@ -78,13 +92,13 @@ def train_step(
     microbatches: int,
     state: State,
     frozen: nnx.State,
-    rows: jax.Array,
+    batch: Batch,
 ) -> tuple[State, jax.Array]:
-    loss_fn = autoprec.autocast(policy)(lambda model, rows: token_losses(model, rows).mean())
+    loss_fn = autoprec.autocast(policy)(mean_loss)
     lora = nnx.DiffState(0, nnx.LoRAParam)
     grad_fn = autoprec.value_and_grad(loss_fn, lora, microbatches=microbatches)
     model = nnx.merge(graphdef, state.adapters, frozen)
-    loss, grads = grad_fn(model, rows, opt_state=state.opt_state)
+    loss, grads = grad_fn(model, batch, opt_state=state.opt_state)
     updates, opt_state = tx.update(grads, state.opt_state, state.adapters)
     return State(optax.apply_updates(state.adapters, updates), opt_state), loss
 
@@ -127,26 +141,26 @@ def train(
     return state
 
 
-def sample(model: Any, policy: Any, prompt: list[int], length: int, seed: int) -> list[int]:
-    """Returns the prompt and its continuation. Padding at the end changes no earlier logit."""
-    predict = jax.jit(autoprec.autocast(policy)(lambda model, tokens, i: model(tokens)[0, i]))
-    rng, tokens = np.random.default_rng(seed), np.int32([prompt + [0] * length])
-    for i in tqdm.trange(len(prompt), tokens.size, unit="token", leave=False):
-        logits = np.asarray(predict(model, tokens, i - 1), float)
-        tokens[0, i] = np.argmax(logits / 0.8 + rng.gumbel(size=logits.shape))
-    return tokens[0].tolist()
+def read_data(text: str, tokenizer: Any, fields: dict[str, Any]) -> Text | Examples:
+    """Returns what to learn from a file's text, for a model with this tokenizer and config.json."""
+    if FLAGS.examples is None:
+        return Text(np.int32(tokenizer.encode(text).ids), FLAGS.context, FLAGS.held_out)
+    ends = prompts.end_tokens(fields)
+    examples = prompts.parse(text, FLAGS.examples, tokenizer, ends)
+    examples = prompts.fitting(examples, FLAGS.context, skip_long=FLAGS.skip_long)
+    return Examples(examples, FLAGS.context, FLAGS.held_out, ends, pack=FLAGS.pack)
 
 
 def run() -> None:
-    policy, text = FLAGS.precision, read_text(FLAGS.text, FLAGS.encoding)
+    path = FLAGS.text if FLAGS.examples is None else FLAGS.examples
+    policy, text = FLAGS.precision, read_text(path, FLAGS.encoding)
     fields, weights, tokenizer = pretrained.read(FLAGS.model)
     config = llama_model.read_config(fields)
     if FLAGS.context > config.max_position_embeddings:
         sys.exit(f"--context is more than the model's {config.max_position_embeddings} tokens.")
-    tokens = np.int32(tokenizer.encode(text).ids)
-    if (tokens >= config.vocab_size).any():
+    data = read_data(text, tokenizer, fields)
+    if (data.tokens >= config.vocab_size).any():
         sys.exit(f"The tokenizer has more than the model's {config.vocab_size} tokens.")
-    corpus = Tokens(tokens, FLAGS.context, FLAGS.held_out + 1)
 
     mesh = Mesh(jax.devices(), "data")
     everywhere = NamedSharding(mesh, PartitionSpec())
@@ -168,20 +182,19 @@ def run() -> None:
     tx = make_optimizer(policy, FLAGS.learning_rate, FLAGS.steps, FLAGS.loss_scale)
     state = jax.device_put(State(adapters, tx.init(adapters)), everywhere)
     sizes = [sum(x.size for x in jax.tree.leaves(tree)) for tree in (frozen, adapters)]
-    print(f"{len(corpus.train):,} tokens to train on, {len(corpus.held_out) - 1:,} held out.")
+    print(data.summary)
     print(f"{sizes[0]:,} frozen parameters, and {sizes[1]:,} in adapters.")
     print(f"{policy} on {mesh.size} x {jax.devices()[0].device_kind}.", flush=True)
 
     @functools.partial(jax.jit, in_shardings=(None, None, by_row))
     @autoprec.autocast(policy)
-    def total_loss(adapters: nnx.State, frozen: nnx.State, rows: jax.Array) -> jax.Array:
-        losses = token_losses(nnx.merge(graphdef, adapters, frozen), jnp.maximum(rows, 0))
-        return losses.sum(where=rows[:, 1:] >= 0)
+    def evaluate(adapters: nnx.State, frozen: nnx.State, batch: Batch) -> jax.Array:
+        return total_loss(nnx.merge(graphdef, adapters, frozen), batch)
 
     def held_out_loss(state: State) -> float:
-        batches = tqdm.tqdm(corpus.held_out_batches(batch // FLAGS.microbatches), leave=False)
-        total = sum(float(total_loss(state.adapters, frozen, rows)) for rows in batches)
-        return total / (len(corpus.held_out) - 1)
+        batches = data.held_out_batches(batch // FLAGS.microbatches)
+        totals = (evaluate(state.adapters, frozen, x) for x in tqdm.tqdm(batches, leave=False))
+        return sum(map(float, totals)) / sum((x.targets >= 0).sum() for x in batches)
 
     step = jax.jit(
         functools.partial(train_step, graphdef, policy, tx, FLAGS.microbatches),
@@ -189,26 +202,31 @@ def run() -> None:
         out_shardings=everywhere,
         donate_argnums=0,
     )
-    meaning = {"the model's weights": checksum, "the text": zlib.crc32(tokens)}
+    meaning = {"the model's weights": checksum, "the text": data.checksum}
     with Checkpoints(FLAGS.checkpoint_dir, meaning) as checkpoints:
         done, latest = checkpoints.restore(state)
         print(f"Held-out loss before {held_out_loss(state):.4f}", flush=True)
         if done:
             print(f"Resuming after step {done}.")
-        batches = functools.partial(corpus.batch, batch, FLAGS.seed)
+        batches = functools.partial(data.batch, batch, FLAGS.seed)
         state = train(step, latest, frozen, batches, done, checkpoints)
 
     stats = autoprec.stats(state.opt_state)
     print(f"Steps: {stats.applied} applied, {stats.skipped} skipped.")
     print(f"Held-out loss after {held_out_loss(state):.4f}", flush=True)
     if FLAGS.sample:
-        model, prompt = nnx.merge(graphdef, state.adapters, frozen), corpus.held_out[:16].tolist()
-        print(f"\n{tokenizer.decode(sample(model, policy, prompt, FLAGS.sample, FLAGS.seed))}")
+        model = nnx.merge(graphdef, state.adapters, frozen)
+        tokens = sample(model, policy, data.prompt, FLAGS.sample, FLAGS.seed, data.ends)
+        print(f"\n{tokenizer.decode(tokens)}")
 
 
 def main(argv: list[str]) -> None:
     if len(argv) > 1:
         sys.exit(f"Unexpected argument {argv[1]!r}. To learn a file, pass --text={argv[1]}.")
+    if FLAGS.text is not None and FLAGS.examples is not None:
+        sys.exit("A run learns one file. Pass either --text or --examples.")
+    if FLAGS.examples is None and (FLAGS.pack or FLAGS.skip_long):
+        sys.exit("--pack and --skip_long apply to prompts and answers. Pass those with --examples.")
     try:
         run()
     except (TextError, CheckpointError, pretrained.ModelError) as error:

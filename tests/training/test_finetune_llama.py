@@ -24,7 +24,15 @@ CONFIG = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "rms_norm_eps": 0.01,
+    "eos_token_id": 7,
     "rope_parameters": {"rope_type": "default", "rope_theta": 7.0},
+}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
 }
 LAYER = {
     **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (16,)),
@@ -61,10 +69,10 @@ def example(monkeypatch):
 
 @pytest.fixture
 def finetune(example, monkeypatch, tmp_path, capsys):
-    def run(*arguments):
+    def run(*arguments, data="text"):
         monkeypatch.setattr(example, "FLAGS", flags.FlagValues())
         example.define_flags(example.FLAGS)
-        files = [f"--model={tmp_path}", f"--text={tmp_path / 'text'}"]
+        files = [f"--model={tmp_path}", f"--{data}={tmp_path / data}"]
         example.main(example.FLAGS(["finetune", *files, "--context=8", "--rank=2", *arguments]))
         return capsys.readouterr().out
 
@@ -73,10 +81,18 @@ def finetune(example, monkeypatch, tmp_path, capsys):
     return run
 
 
-def test_the_logits_are_those_of_transformers(example, tmp_path):
-    # The last position's, from LlamaForCausalLM in float32, in transformers 5.27.
-    expected = [-1.64781, 1.06972, 0.67435, 0.45773, -1.3059, -0.99571, -2.07502, 0.89265]
-    save_model(tmp_path)
+@pytest.mark.parametrize(
+    ("scaling", "expected"),
+    [  # The last position's, from LlamaForCausalLM in float32, in transformers 5.27.
+        (None, [-1.64781, 1.06972, 0.67435, 0.45773, -1.3059, -0.99571, -2.07502, 0.89265]),
+        (
+            LLAMA3 | {"original_max_position_embeddings": 20},
+            [-1.47972, 1.28303, 0.81336, -0.34503, -0.88581, -1.01344, -2.06069, 0.70196],
+        ),
+    ],
+)
+def test_the_logits_are_those_of_transformers(example, tmp_path, scaling, expected):
+    save_model(tmp_path, rope_scaling=scaling)
     fields, weights, _ = example.pretrained.read(tmp_path)
     llama = example.llama_model
     model = llama.load(llama.read_config(fields), weights, np.float32)
@@ -102,9 +118,61 @@ def test_it_learns_and_an_interrupted_run_resumes_to_the_same_result(finetune, t
         finetune(*options)
 
 
-def test_the_sample_continues_the_prompt(example):
-    counter = jax.tree_util.Partial(lambda tokens: 100 * jax.nn.one_hot(tokens + 1, 8))
-    assert example.sample(counter, "bf16", [5, 1], length=3, seed=0) == [5, 1, 2, 3, 4]
+def test_it_learns_packed_answers_and_its_sample_ends_with_one(finetune, tmp_path):
+    pairs = [("the cat", "sat on a mat"), ("a", "cat"), ("a cat and", "the mat")] * 10
+    lines = [json.dumps({"prompt": prompt, "answer": answer}) for prompt, answer in pairs]
+    lines.insert(1, json.dumps({"prompt": "cat " * 8, "answer": "sat"}))
+    (tmp_path / "examples").write_text("\r\n".join(lines), "utf-8-sig")
+    options = ["--steps=30", "--learning_rate=0.05", "--pack", "--skip_long"]
+    output = finetune(*options, data="examples")
+    assert "too short for 1 of 31 examples, on line 2. Leaving them out." in output
+    assert "27 examples to train on, 3 held out. An epoch is 18 sequences" in output
+    before, after = map(float, re.findall(r"Held-out loss \w+ (\S+)", output))
+    assert after < 0.5 < 2 < before
+    assert output.splitlines()[-1] == "the cat sat on a mat"
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--examples=x", "either --text or --examples"),
+        ("--pack", "Pass those with --examples"),
+        ("--skip_long", "Pass those with --examples"),
+    ],
+)
+def test_a_flag_that_a_text_would_ignore_is_refused(finetune, flag, message):
+    with pytest.raises(SystemExit, match=message):
+        finetune(flag)
+
+
+GOOD = '{"prompt": "a", "answer": "cat", "note": "\u2028"}'
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("the cat", "^Line 3 of .* is not JSON at column 1. Write one object on each line"),
+        (f"[{GOOD}]", "^Line 3 of .* is not a JSON object"),
+        ('{"prompt": "a", "reply": "cat"}', r'^Line 3 .* no "answer" among \["prompt", "reply"\]'),
+        ('{"prompt": "a", "answer": 4}', '^Line 3 of .* has 4 as its "answer". Make that a quoted'),
+        ('{"prompt": "", "answer": "cat"}', '^Line 3 of .* has an empty "prompt"'),
+        ('{"prompt": "a", "answer": ""}', '^Line 3 of .* has an empty "answer"'),
+        (r'{"prompt": "a", "answer": "\ud83d"}', "^Line 3 of .*ud83d.* half a character"),
+        (GOOD.replace("cat", "cat " * 8), "on line 3. Pass --context=9, or --skip_long"),
+        ("", "takes 2 examples"),
+    ],
+)
+def test_a_bad_example_is_refused_with_its_line(finetune, tmp_path, line, message):
+    (tmp_path / "examples").write_text(f"{GOOD}\n\n{line}\n", "utf-8")
+    with pytest.raises(SystemExit, match=message):
+        finetune(data="examples")
+
+
+def test_answers_need_a_token_to_end_with(finetune, tmp_path):
+    save_model(tmp_path, eos_token_id=None)
+    (tmp_path / "examples").write_text(GOOD, "utf-8")
+    with pytest.raises(SystemExit, match="no eos_token_id"):
+        finetune(data="examples")
 
 
 def test_each_device_holds_a_slice_of_a_matrix(example):
@@ -118,7 +186,10 @@ def test_each_device_holds_a_slice_of_a_matrix(example):
     ("change", "message"),
     [
         ({"model_type": "gpt2"}, "needs model_type='llama', and got 'gpt2'"),
-        ({"rope_scaling": {"rope_type": "llama3"}}, "needs rope_type='default'"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "no RoPE scaling of rope_type='yarn'"),
+        ({"rope_scaling": {"type": "linear"}}, "no RoPE scaling of rope_type='linear'"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "needs a positive factor, and got None"),
+        ({"rope_scaling": LLAMA3 | {"low_freq_factor": 4}}, "needs high_freq_factor above"),
         ({"hidden_size": None}, "has no hidden_size"),
         ({"num_hidden_layers": 2}, r"no layers\.1\."),
         ({"intermediate_size": 16}, "down_proj.weight does not have the shape"),
