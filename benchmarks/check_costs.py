@@ -10,7 +10,7 @@ import multiprocessing
 import sys
 from collections.abc import Sequence
 
-from benchmarks import accuracy, collectives, h100, rows, serving, targets
+from benchmarks import accuracy, batches, collectives, h100, rows, serving, targets
 from benchmarks.models import MODELS
 
 COLLECTIVES = "collectives"
@@ -35,7 +35,12 @@ def errors(name: str) -> dict[tuple[str, str], float]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    names = [*dict.fromkeys(name for name, *_ in targets.RATIOS), COLLECTIVES, "decoding"]
+    names = [
+        *dict.fromkeys(name for name, *_ in targets.RATIOS),
+        "batches",
+        COLLECTIVES,
+        "decoding",
+    ]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=names, default=names)
     parser.add_argument("--jobs", type=int, default=2, help="how many compiles run at once")
@@ -52,6 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     context = multiprocessing.get_context("spawn")  # JAX's threads do not survive a fork.
     with concurrent.futures.ProcessPoolExecutor(args.jobs, context) as pool:
         costs = {key: pool.submit(compile_row, *key) for key in needed}
+        real = {x: pool.submit(batches.cost, x) for x in batches.ROWS if "batches" in args.models}
         accuracies = [pool.submit(errors, name) for name in WITH_ERROR if name in args.models]
         sent = {
             (layout, row): pool.submit(collectives.mebibytes, layout, row)
@@ -63,6 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             results[key]["error"] = error
         found = [
             *targets.of_results(results),
+            *batches.of_results({row: job.result() for row, job in real.items()}),
             *collectives.of_results({key: job.result() for key, job in sent.items()}),
         ]
     if "decoding" in args.models:

@@ -28,6 +28,14 @@ RATIOS = {
     },
     ("scanned", "autoprec", "torch_like"): {"memory": 1.00, "traffic": 1.05, "error": 1.00},
 }
+# (row, baseline) of batches.py -> the same
+BATCHES = {
+    ("padded", "causal"): {"memory": 1.10, "traffic": 1.05},
+    ("packed", "causal"): {"memory": 1.10, "traffic": 1.10},
+    ("dropout", "dropout_by_hand"): {"memory": 0.30, "traffic": 1.10},
+    ("no_cudnn", "no_cudnn_by_hand"): {"traffic": 1.00},
+}
+CAUSAL = {"memory": 1897, "traffic": 14.8}  # MiB and GiB: the baseline of those must not grow.
 # A decoding step's traffic, to float32's
 DECODING = {"for_inference": 0.52, "int8_weights": 0.30, "fp8_weights": 0.30}
 TRACE_RATIO = 2.5  # to the same model without autocast

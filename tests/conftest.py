@@ -15,7 +15,7 @@ OPTIMISED = (
     "h100",
     "tests/benchmarks/",
     "tests/gpu/",
-    "tests/passes/attention/exhaustive.py",
+    "tests/passes/attention/exhaustive.py::test_transformation",
     "tests/passes/test_one_copy.py",
     "tests/training/",
 )

@@ -389,7 +389,8 @@ class _CustomJvp:
             return [*out, *filter(is_inexact, tangents)]
 
         order = [*range(count), *moving]
-        closed = _jax.inlined(_jax.trace(rule, [self._eqn.invars[i].aval for i in order]))
+        traced = _jax.trace(rule, [self._eqn.invars[i].aval for i in order])
+        closed = _jax.inlined(traced, lambda eqn: _jax.jit_body(eqn) or _jax.as_classic(eqn))
         pairs = zip(self._results, self._eqn.outvars, strict=True)
         inexact = [x for x, var in pairs if is_inexact(var.aval)]
         known, given = ([layouts[i] for i in order] for layouts in (self._known, self.operands))
@@ -414,7 +415,8 @@ class _CustomJvp:
         call.defjvp(jvp, symbolic_zeros=True)
         pairs = zip(self._eqn.invars, self.operands, strict=True)
         avals = [block_aval(atom.aval, layout, block) for atom, layout in pairs]
-        return _jax.trace(call, avals).eqns[-1].params
+        eqn = _jax.trace(call, avals).eqns[-1]
+        return (classic.eqns[-1] if (classic := _jax.as_classic(eqn)) else eqn).params
 
 
 def block_aval(aval: Aval, layout: Layout, block: Block) -> Any:

@@ -123,6 +123,13 @@ def _changes_size(eqn: Eqn, dim: int) -> bool:
     return _shape(eqn.invars[0])[dim] != _shape(eqn.outvars[0])[dim]
 
 
+def _in_place(eqn: Eqn) -> Links:
+    """The rule of an op on bits, where each result is made of the operands at the same place."""
+    shape = _shape(eqn.outvars[0])
+    same = all(_shape(x) == shape for x in eqn.invars)
+    return Links([[*range(len(shape))] if same else [None] * len(_shape(x)) for x in eqn.invars])
+
+
 def _dot(eqn: Eqn) -> Links:
     contracting, batch = eqn.params["dimension_numbers"]
     free = iter(range(len(batch[0]), len(_shape(eqn.outvars[0]))))
@@ -146,6 +153,8 @@ def _gather(eqn: Eqn) -> Links:
 
 
 _OWN_RULES: dict[str, Callable[[Eqn], Links]] = {
+    "bitcast_convert_type": _in_place,
+    "threefry2x32": _in_place,
     "broadcast_in_dim": _broadcast,
     "dot_general": _dot,
     "gather": _gather,

@@ -139,7 +139,8 @@ def with_scaled_gradient(fn: Callable[..., Sequence[Array]], *arrays: Array) -> 
             return dict(enumerate(((x / power).astype(x.dtype) for x in grads.values()), count))
 
         avals = [types[i] for i in floats]
-        tangent = _jax.Deferred("scaled_gradient", pushed, avals, transposed=transposed)
+        rules: Any = {"transposed": transposed, "on_devices": _jax.needs_devices(jaxpr)}
+        tangent = _jax.Deferred("scaled_gradient", pushed, avals, **rules)
         moved = dict(zip(floats, tangent(*xs, *dots.values()), strict=True))
         return out, _jax.swapped(list(map(_jax.no_tangent, out)), moved)
 

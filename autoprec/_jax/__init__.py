@@ -11,6 +11,7 @@ from autoprec._jax.hardware import *
 from autoprec._jax.jaxprs import *
 from autoprec._jax.lowering import *
 from autoprec._jax.ops import *
+from autoprec._jax.partitioning import *
 from autoprec._jax.rebinding import *
 from autoprec._jax.rules import *
 from autoprec._jax.source import *

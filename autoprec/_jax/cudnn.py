@@ -1,34 +1,80 @@
-"""The two halves of `jax.nn.dot_product_attention(implementation="cudnn")`, one at a time."""
+"""cuDNN's attention: what it can do here, and its two halves, one at a time."""
 
+import functools
+import inspect
+import os
+import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax._src.cudnn import fused_attention_stablehlo as fused
 
 from autoprec._jax.jaxprs import bind, evaluate
+from autoprec._jax.lowering import evaluate_now
 from autoprec._jax.types import Array, Eqn
 
 _FORWARD, _BACKWARD = (f"dot_product_attention_{half}_wrapper" for half in ("fwd", "bwd"))
+_DETERMINISTIC = r"--xla_gpu_(deterministic|exclude_nondeterministic)_ops(=(?i:true|1))?(\s|$)"
 
 
-def cudnn_widest_head() -> int:
-    """Returns the most features in a head that cuDNN can train with here; 0 without cuDNN."""
+class Cudnn(NamedTuple):
+    """What cuDNN, JAX and the GPU together can do.
+
+    Attributes:
+        widest: The most features in a head that it can train with; 0 if it cannot be used.
+        offsets: Whether it takes several sequences in one row of a batch.
+        changes_scores: Whether it takes a function of the scores.
+        biased_window: Whether it takes a window together with a bias.
+        bias_gradient: Whether it gives a bias's gradient under any of XLA's options.
+    """
+
+    widest: int = 0
+    offsets: bool = False
+    changes_scores: bool = False
+    biased_window: bool = False
+    bias_gradient: bool = False
+
+
+def cudnn_here() -> Cudnn:
+    """Returns what can be asked of cuDNN, as JAX's own checks see the machine."""
     try:
-        fused.check_cudnn_version()
+        version = fused.check_cudnn_version()
     except RuntimeError:
-        return 0
-    if fused.is_cuda_compute_capability_equal("9.0"):
-        return 256
-    return 128 * fused.check_compute_capability("8.0")
+        return Cudnn()
+    least = fused.check_compute_capability
+    too_old = version < 91100 and fused.is_cuda_compute_capability_equal("10.3")
+    if not least("8.0") or version in (91000, 91001) or too_old:  # Its frontend refuses those two.
+        return Cudnn()
+    hopper, blackwell = least("9.0") and not least("10.0"), least("10.0") and not least("12.0")
+    # Other cards, and Hopper if it must be deterministic, take a row's memory for each sequence.
+    deterministic = re.search(_DETERMINISTIC, os.environ.get("XLA_FLAGS", ""))
+    takes_function = "score_mod" in inspect.signature(fused.dot_product_attention).parameters
+    return Cudnn(
+        widest=256 if hopper else 128,
+        offsets=version >= 91002 and (blackwell or (hopper and not deterministic)),
+        changes_scores=version >= 91300 and (hopper or blackwell) and takes_function,
+        biased_window=version >= 91002,
+        bias_gradient=not blackwell,  # It has no deterministic one, and XLA may be told to be so.
+    )
+
+
+@functools.cache
+def cudnn_offsets_grouped_keys() -> bool:
+    """JAX 0.10 scales the keys' offsets by the number of the queries' heads."""
+    lengths, starts = np.ones((1, 2), np.int32), np.arange(3, dtype=np.int32)[None]
+    q, k = (np.zeros((1, 2, heads, 1)) for heads in (2, 1))
+    fixed = evaluate_now(lambda: fused._fix_seqlen_offsets(lengths, lengths, starts, starts, q, k))
+    return bool(np.array_equal(fixed[3], starts))
 
 
 def cudnn_forward(
-    q: Array, k: Array, v: Array, bias: Any = None, *, training: bool, **rest: Any
+    q: Array, k: Array, v: Array, bias: Any = None, *, training: bool, **options: Any
 ) -> list[Any]:
-    """Returns the result, and in training the float32 log-sum-exp of each row."""
+    """Returns the result, and in training the float32 log-sum-exp of each sequence's rows."""
     if not training:
-        return [_attention(rest)(q, k, v, bias)]
+        return [_attention(**options)(q, k, v, bias)]
     saved: list[Any] = []
 
     def keeping(eqn: Eqn, args: list[Any]) -> list[Any]:
@@ -36,7 +82,8 @@ def cudnn_forward(
         saved.extend(results if eqn.primitive.name == _FORWARD else ())
         return results
 
-    evaluate(jax.make_jaxpr(lambda: jax.vjp(_attention(rest), q, k, v, bias)[0])(), [], keeping)
+    half = jax.make_jaxpr(lambda: jax.vjp(_attention(**options), q, k, v, bias)[0])()
+    evaluate(half, [], keeping)
     out, lse = saved
     return [out, lse]
 
@@ -51,9 +98,11 @@ def cudnn_backward(
     lse: Array,
     cotangent: Array,
     bias_gradient: bool,
-    **rest: Any,
+    **options: Any,
 ) -> list[Any]:
     """Returns the gradients of `q`, `k`, `v` and perhaps `bias`, given the forward results."""
+    if "score_mod" in options:  # XLA reads that from the call that gives the statistics directly.
+        return [*jax.vjp(_attention(**options), q, k, v)[1](cotangent)]
     grads: list[Any] = []
 
     def resuming(eqn: Eqn, args: list[Any]) -> list[Any]:
@@ -65,10 +114,12 @@ def cudnn_backward(
         grads.extend(bind(eqn, args, variadic_args=(eqn.params["variadic_args"][0], bias_gradient)))
         return [*grads, args[3]][: len(eqn.outvars)]
 
-    both = jax.make_jaxpr(lambda: jax.vjp(_attention(rest), q, k, v, bias)[1](cotangent))()
+    both = jax.make_jaxpr(lambda: jax.vjp(_attention(**options), q, k, v, bias)[1](cotangent))()
     evaluate(both, [], resuming)
     return grads
 
 
-def _attention(options: dict[str, Any]) -> Callable[..., Any]:
-    return lambda *arrays: jax.nn.dot_product_attention(*arrays, **options, implementation="cudnn")
+def _attention(*, causal: bool = False, **options: Any) -> Callable[..., Any]:
+    parts = ["PADDING"] * ("q_seqlen" in options) + ["CAUSAL"] * causal
+    kind = fused.MaskType["_".join(parts) or "NO_MASK"]
+    return functools.partial(fused.dot_product_attention, mask_type=kind, **options)

@@ -19,9 +19,11 @@ import autoprec._jax.jaxprs as jaxprs
 from autoprec._jax.hardware import lowering_hardware
 from autoprec._jax.jaxprs import evaluate, nonzero, trace, without_dead_code
 from autoprec._jax.ops import compile_when_eager
-from autoprec._jax.types import Array, Aval, Eqn, Jaxpr, Primitive, Some, is_inexact
+from autoprec._jax.partitioning import with_some_devices
+from autoprec._jax.types import AnyJaxpr, Array, Aval, Eqn, Jaxpr, Primitive, Some, is_inexact
 
-_deferred_p = Primitive("autoprec_deferred")
+# JAX tells a lowering of the devices only for primitives that ask, and then needs real ones.
+_deferred_p, _on_devices_p = map(Primitive, ("autoprec_deferred", "autoprec_deferred_on_devices"))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -37,6 +39,7 @@ class Deferred:
         transposed: `transposed(args, cotangents)` gives the cotangents of its linear operands.
         maps_rules: Whether to keep the rules under `vmap`, which maps all that they save.
         effects: Those of `plain`.
+        on_devices: Whether it holds an op that `needs_devices`, such as a user's kernel.
     """
 
     name: str
@@ -47,9 +50,10 @@ class Deferred:
     transposed: Callable[[list[Array], list[Array]], Some] | None = None
     maps_rules: bool = True
     effects: Any = core.no_effects
+    on_devices: bool = False
 
     def __call__(self, *args: Array) -> list[Array]:
-        return _deferred_p.bind(*args, call=self)
+        return (_on_devices_p if self.on_devices else _deferred_p).bind(*args, call=self)
 
     def __repr__(self) -> str:
         return self.name
@@ -68,9 +72,14 @@ class Deferred:
         return dict(zip(types, call(*args, *dots.values()), strict=True))
 
 
+def needs_devices(closed: AnyJaxpr) -> bool:
+    """Returns whether a program has an op that can only be lowered for a concrete mesh."""
+    return dispatch.jaxpr_has_prim_requiring_devices(jaxprs.split_closed(closed)[0])
+
+
 def shown(eqn: Eqn) -> list[Jaxpr]:
     """Returns the plain program of a deferred call, and none for any other op."""
-    if eqn.primitive is not _deferred_p:
+    if eqn.primitive not in (_deferred_p, _on_devices_p):
         return []
     with eqn.ctx.manager:
         return [_shown(eqn.params["call"], tuple(var.aval for var in eqn.invars))]
@@ -134,7 +143,8 @@ def _batch(axis: Any, args: Any, dims: Any, *, call: Deferred) -> tuple[list[Arr
     avals = [core.unmapped_aval(axis.size, 0, x, axis.explicit_mesh_axis) for x in call.avals]
     rules: Any = [call.lowered and lowered, call.jvp and jvp, call.transposed and transposed]
     mapped = Deferred(call.name, vmap(call.plain, tuple(dims)), avals, *rules * call.maps_rules)
-    return dataclasses.replace(mapped, effects=call.effects)(*args), [0] * len(avals)
+    mapped = dataclasses.replace(mapped, effects=call.effects, on_devices=call.on_devices)
+    return mapped(*args), [0] * len(avals)
 
 
 def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Eqn | None]:
@@ -163,16 +173,17 @@ def _lower(platform: str | None, ctx: Any, *operands: Any, call: Deferred) -> An
         return evaluate(without_dead_code(trace(call.plain, [*map(jax.typeof, args)])), args)
 
     with jax.check_tracer_leaks(False):  # JAX's own lowering of cuDNN fails this check.
-        return mlir.lower_fun(run)(ctx, *operands)
+        return mlir.lower_fun(run)(with_some_devices(ctx), *operands)
 
 
-_deferred_p.multiple_results = True
-compile_when_eager(_deferred_p)
-_deferred_p.def_effectful_abstract_eval(lambda *_, call: (call.avals, call.effects))
-ad.primitive_jvps[_deferred_p] = _jvp
-ad.primitive_transposes[_deferred_p] = _transpose
-batching.fancy_primitive_batchers[_deferred_p] = _batch
-pe.dce_rules[_deferred_p] = _prune
-dispatch.prim_requires_devices_during_lowering.add(_deferred_p)
-for _platform in (None, "cuda"):
-    mlir.register_lowering(_deferred_p, functools.partial(_lower, _platform), platform=_platform)
+for _p in (_deferred_p, _on_devices_p):
+    _p.multiple_results = True
+    compile_when_eager(_p)
+    _p.def_effectful_abstract_eval(lambda *_, call: (call.avals, call.effects))
+    ad.primitive_jvps[_p] = _jvp
+    ad.primitive_transposes[_p] = _transpose
+    batching.fancy_primitive_batchers[_p] = _batch
+    pe.dce_rules[_p] = _prune
+    for _platform in (None, "cuda"):
+        mlir.register_lowering(_p, functools.partial(_lower, _platform), platform=_platform)
+dispatch.prim_requires_devices_during_lowering.add(_on_devices_p)

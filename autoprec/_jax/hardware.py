@@ -35,8 +35,8 @@ def lowering_hardware(platform: str | None, ctx: Any) -> Hardware:
         devices, left, named = axes.mesh.size, math.prod(sizes), False
     else:
         devices = left = axes.num_devices
-        mesh = axes.abstract_mesh if axes.device_assignment else None
-        named = mesh is not None and not (mesh.explicit_axes and mesh.auto_axes)
+        meshes = (x.sharding.mesh for x in ctx.avals_in)
+        named = not any(mesh.explicit_axes and mesh.auto_axes for mesh in meshes)
     kernels = (left == 1 or named) and not module.lowering_parameters.for_export
     is_known = platform == "cuda" and module.backend is not None
     capability = _capability(module.backend.devices()) if is_known else None

@@ -8,18 +8,25 @@ import jax
 from jax import lax
 from jax._src import ad_util, core
 from jax._src.interpreters import partial_eval as pe
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from autoprec._jax.jaxprs import split_closed
-from autoprec._jax.types import AnyJaxpr, Array, Aval, ClosedJaxpr, Eqn
+from autoprec._jax.types import AnyJaxpr, Array, Aval, ClosedJaxpr, Eqn, is_inexact
 
 
 def evaluate_now(fn: Callable[[], Any]) -> Any:
     """Returns `fn()` as NumPy arrays, on one device, whatever is being traced or lowered."""
+    return elsewhere(lambda: jax.device_get(jax.jit(fn)()))
+
+
+def elsewhere(fn: Callable[[], Any]) -> Any:
+    """Returns `fn()`, outside of every trace, mesh and autocast block."""
     x64 = jax.config.jax_enable_x64
 
-    def run() -> Any:  # A new thread has no trace, no mesh and no autocast block.
-        with jax.enable_x64(x64), jax.debug_infs(False), jax.debug_nans(False):
-            return jax.device_get(jax.jit(fn)())
+    def run() -> Any:  # A new thread has none of those. What it runs is not the user's program.
+        checks = jax.debug_infs(False), jax.debug_nans(False), jax.no_execution(False)
+        with jax.enable_x64(x64), checks[0], checks[1], checks[2]:
+            return fn()
 
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         return pool.submit(run).result()
@@ -66,6 +73,19 @@ def varying_alike(*arrays: Array) -> Sequence[Any]:
     """Returns the arrays, each varying over every axis of a `shard_map` that one of them does."""
     varying = frozenset().union(*(jax.typeof(x).mat.varying for x in arrays))
     return [core.pvary(x, tuple(varying - jax.typeof(x).mat.varying)) for x in arrays]
+
+
+def row_major(tree: Any) -> Any:
+    """Returns the arrays, so that XLA lays out each of the large ones as its shape reads.
+
+    It would do so around a kernel, but not around a branch that holds one.
+    """
+
+    def pinned(x: Array) -> Array:
+        layout = Layout(tuple(range(x.ndim)))
+        return with_layout_constraint(x, layout) if is_inexact(x) and x.ndim > 2 else x
+
+    return jax.tree.map(pinned, tree)
 
 
 def after(arrays: Sequence[Array], other: Any) -> tuple[list[Any], Any]:

@@ -93,7 +93,11 @@ def _cond(eqn: Eqn, runs: Sequence[Run], operands: Sequence[Any], state: Any) ->
 
 
 def _checkpoint(eqn: Eqn, runs: Sequence[Run], operands: Sequence[Any], state: Any) -> Stepped:
-    return jax.checkpoint(lambda: runs[0](operands, state), policy=eqn.params["policy"])()
+    options = {
+        "policy": eqn.params["policy"],
+        "prevent_cse": bool(np.any(eqn.params["prevent_cse"])),
+    }
+    return jax.checkpoint(lambda: runs[0](operands, state), **options)()
 
 
 def _shard_map(eqn: Eqn, runs: Sequence[Run], operands: Sequence[Any], state: Any) -> Stepped:

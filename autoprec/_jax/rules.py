@@ -9,7 +9,16 @@ from jax._src import ad_util
 from jax._src import linear_util as lu
 from jax.extend.core import primitives
 
-from autoprec._jax.jaxprs import inlined, map_bodies, needed, split_closed, structure, variables
+from autoprec._jax.jaxprs import (
+    evaluate,
+    inlined,
+    map_bodies,
+    needed,
+    split_closed,
+    structure,
+    trace,
+    variables,
+)
 from autoprec._jax.types import ClosedJaxpr, Eqn, Params
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -93,6 +102,8 @@ def classic_custom_jvp(params: Params) -> tuple[Any, dict[str, Any]] | None:
     zeros = prim.symbolic_zeros
 
     def function(*args: Any) -> list[Any]:
+        if len(args) == len(prim.traced.jaxpr.in_avals):  # Expanded, its ops would be in a call.
+            return evaluate(prim.traced.jaxpr, args)
         return prim.out_tree.flatten_up_to(prim.expand(*prim.in_tree.unflatten(args)))
 
     def rule(*args: Any) -> list[Any]:
@@ -105,6 +116,14 @@ def classic_custom_jvp(params: Params) -> tuple[Any, dict[str, Any]] | None:
     debug_info = prim.traced.jaxpr.debug_info.with_unknown_names()
     subfuns = tuple(lu.wrap_init(fn, debug_info=debug_info) for fn in (function, rule))
     return primitives.custom_jvp_call_p, {"subfuns": subfuns, "symbolic_zeros": zeros}
+
+
+def as_classic(eqn: Eqn) -> Any:
+    """Returns a program of that older primitive, which the passes know, if there is one."""
+    if not (classic := classic_custom_jvp(eqn.params)):
+        return None
+    primitive, params = classic
+    return trace(lambda *xs: primitive.bind(*xs, **params), [var.aval for var in eqn.invars])
 
 
 def forget_results(params: Params) -> None:

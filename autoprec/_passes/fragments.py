@@ -59,9 +59,13 @@ class Fragment:
         ]
         return _jax.split_closed(_jax.inlined(self.written.replace(eqns=eqns), _plainly))[0]
 
-    def with_jaxpr(self, jaxpr: AnyJaxpr) -> "Fragment":
-        """Returns it spelt another way. Each op must keep the label of one of its own."""
-        other = dataclasses.replace(self)
+    def with_jaxpr(self, jaxpr: AnyJaxpr, inputs: Sequence[int] | None = None) -> "Fragment":
+        """Returns it spelt another way, perhaps with some of its `inputs` twice or not at all.
+
+        Each op must keep the label of one of its own.
+        """
+        pasts = self.pasts if inputs is None else tuple(self.pasts[i] for i in inputs)
+        other = dataclasses.replace(self, pasts=pasts)
         vars(other)["jaxpr"] = jaxpr
         return other
 

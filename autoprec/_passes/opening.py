@@ -18,7 +18,7 @@ from autoprec._facts import summaries
 from autoprec._facts.expansions import Expansions
 from autoprec._facts.pasts import Pasts, of_array
 from autoprec._jax import AnyJaxpr, Array, Eqn, Var
-from autoprec._passes import scans
+from autoprec._passes import scans, sinking
 from autoprec._passes.program import Placed, Program, site_of
 from autoprec._policy import safety
 
@@ -35,7 +35,10 @@ def open_calls(program: Program) -> Program:
 
     def expression(eqn: Eqn) -> AnyJaxpr | None:
         body = _jax.jit_body(eqn)
-        return body if body and _is_expression(body) and not site_at(eqn).handled else None
+        if body and not (_is_expression(body) or eqn.params["name"] == sinking.MASK):
+            return None
+        body = body or _jax.as_classic(eqn)
+        return body if body and not site_at(eqn).handled else None
 
     jaxpr = _jax.inlined(program.jaxpr, expression, lines=True)
     while crossed := {e for e in _crossed(jaxpr) if not site_at(e).handled and _opened(e)}:
@@ -52,6 +55,7 @@ def open_calls(program: Program) -> Program:
             return _opened(eqn)
 
         jaxpr = _jax.inlined(jaxpr, opens, lines=True)
+    jaxpr = sinking.sink_masks(jaxpr, lambda eqn: site_at(eqn).handled)
     for eqn in jaxpr.eqns:
         eqn.source_info = Placed(eqn, site_at(eqn))
     opened = dataclasses.replace(program, jaxpr=jaxpr)

@@ -56,6 +56,25 @@ def test_a_stack_that_is_also_read_whole_counts_whole():
     assert hlo.traffic(program) - hlo.traffic(LOOP) == 12 * 11 * 400
 
 
+@pytest.mark.parametrize(
+    "branches",
+    ["branch_computations={%small, %large}", "true_computation=%large, false_computation=%small"],
+)
+def test_a_conditional_counts_as_its_first_branch(branches):
+    def branch(name, size):
+        return f"""%{name} (x: u8[]) -> u8[{size}] {{
+  %x = u8[] parameter(0)
+  ROOT %y = u8[{size}]{{0}} copy(%x)
+}}
+"""
+
+    main = f"""ENTRY %main (x: u8[]) -> u8[] {{
+  %x = u8[] parameter(0)
+  ROOT %y = u8[] conditional(%x, %x, %x), {branches}
+}}"""
+    assert hlo.traffic(branch("large", 1000) + branch("small", 10) + main) == 11
+
+
 def test_a_loop_of_unknown_length_is_refused():
     with pytest.raises(ValueError, match="%loop has no fixed trip count"):
         hlo.traffic(LOOP.replace("known_trip_count", "other"))

@@ -1,11 +1,12 @@
 """Finds a dot, a softmax and a dot, and the ops that make their masks and biases."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from autoprec import _jax
 from autoprec._facts import summaries
 from autoprec._jax import Atom, Eqn, Var, dtype_of, size_of
+from autoprec._passes.attention import draws
 from autoprec._passes.fragments import may_hold
 from autoprec._passes.program import Program, site_of
 from autoprec._policy import safety
@@ -66,10 +67,12 @@ def find(program: Program, last: Eqn, mix: Eqn, weights: Var) -> Attention | Non
         if last is not mix or not 0 < batch < min(x.aval.ndim for x in mix.invars) - summed:
             return None
         return Attention([*before, mix], None, set(), reason)
-    # Any other dot, such as that of relative positions, is a bias.
-    first = max(
-        dots, key=lambda x: (all(program.past(v).activation for v in x.invars), program.order[x])
-    )
+
+    def rank(dot: Eqn) -> tuple[bool, bool, int]:
+        as_large = size_of(dot.outvars[0].aval) == size_of(weights.aval)
+        return all(program.past(x).activation for x in dot.invars), as_large, program.order[dot]
+
+    first = max(dots, key=rank)  # Any other, such as that of relative positions, is a bias.
     later, derived, outside = [first], set(first.outvars), set[Var]()
     for eqn in program.eqns[program.order[first] + 1 : program.order[last] + 1]:
         operands = _jax.variables(eqn.invars)
@@ -126,12 +129,21 @@ def normalises(eqns: Sequence[Eqn]) -> bool:
     return False
 
 
+def holds_bits(program: Program, inputs: Sequence[Var], weights: Var) -> bool:
+    """Returns whether an attention with these inputs draws random bits for all its weights."""
+    return any(map(draws.is_held, program.behind(inputs, _is_like(weights), may_hold)))
+
+
+def _is_like(weights: Var) -> Callable[[Var], bool]:
+    """Returns the test of whether a value is about as large as the weights."""
+    return lambda var: size_of(var.aval) >= size_of(weights.aval) // 64
+
+
 def _behind(program: Program, weights: Var) -> list[Eqn]:
     """Returns the ops that lead to the weights and are about as large, up to a matmul."""
-    least = size_of(weights.aval) // 64
 
     def is_large(var: Var) -> bool:
-        return dtype_of(var.aval) in CASTABLE and size_of(var.aval) >= least
+        return dtype_of(var.aval) in CASTABLE and _is_like(weights)(var)
 
     return program.behind([weights], is_large, may_hold)
 
@@ -156,9 +168,13 @@ def _repeats(program: Program, atom: Atom) -> Sequence[Eqn]:
 def _is_light(program: Program, eqn: Eqn, scores: int) -> bool:
     """Returns whether an op of a mask or a bias is better done a block at a time."""
     if eqn is None or not may_hold(eqn):
-        return False
-    return _moves(eqn) or not any(
-        program.past(x).activation or (not program.maker(x) and size_of(x.aval) >= scores)
-        for x in _jax.variables(eqn.invars)
-        if dtype_of(x.aval) in CASTABLE
-    )
+        return eqn is not None and not site_of(eqn).handled and draws.is_draw(eqn)
+
+    def is_heavy(x: Var) -> bool:
+        unspread = _jax.origin(program.makers, x, _moves)
+        if size_of(unspread.aval) < size_of(eqn.outvars[0].aval) and eqn.invars[1:]:
+            return False  # Such as a bias that the batch shares, where it meets a padding mask.
+        return program.past(x).activation or (not program.maker(x) and size_of(x.aval) >= scores)
+
+    floats = (x for x in _jax.variables(eqn.invars) if dtype_of(x.aval) in CASTABLE)
+    return _moves(eqn) or not any(map(is_heavy, floats))

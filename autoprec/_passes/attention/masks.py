@@ -1,8 +1,10 @@
-"""Which keys each query sees: by value where that is constant, and else as the program runs."""
+"""What the masks and biases of one batch leave of each query's row, found as the program runs."""
 
+import copy
 import functools
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,161 +13,193 @@ import numpy as np
 from jax import lax
 
 from autoprec import _jax
-from autoprec._facts import diagonals
-from autoprec._facts.layouts import Axis, Block, Span
-from autoprec._jax import Literal
+from autoprec._facts.layouts import Axis, Block, take
+from autoprec._jax import Array
+from autoprec._passes.attention import band
 from autoprec._passes.attention.roles import Roles, Side
-from autoprec._passes.attention.softmax import MASKED, MOVES, Softmax, Term
+from autoprec._passes.attention.softmax import Softmax
+from autoprec._passes.attention.terms import MASKED, Term
 from autoprec._policy import safety
+from autoprec._policy.dtypes import F32
 
 # While biases stay within this, a masked key's score is far below that of a visible one.
 _ORDINARY = -0.4 * MASKED
-_ROWS = 256
 
 
-class Band(NamedTuple):
-    """The keys that the constant masks and biases leave visible.
+class Rows(NamedTuple):
+    """What each query sees. An array has size 1 along any other axis that makes no difference.
 
     Attributes:
-        first: For each query, a key before which none is.
-        end: For each query, a key from which on none is.
-        full: Whether every key in between is.
-        plain: Whether the constant biases do nothing but hide keys.
+        first: The first key that it sees.
+        end: One past the last.
+        solid: Whether it sees all in between, and its masks add nothing to their scores.
+        top: The largest bias on a key that it sees.
+        ordinary: Whether it sees a key, and the hidden ones get no weight.
+        replaced: Whether it sees none, and its result is as `Softmax.dead` says.
+        room: If it sees none, the size below which rounding absorbs its scores, so that its result
+            is the mean of the values. Otherwise 0.
     """
 
-    first: np.ndarray
-    end: np.ndarray
-    full: bool
-    plain: bool
+    first: Array
+    end: Array
+    solid: Array
+    top: Array
+    ordinary: Array
+    replaced: Array
+    room: Array
 
 
 class Masks:
-    """The masks and biases of one attention. Arrays have a dimension for each axis in `order`."""
+    """The masks and biases of one attention.
+
+    Arrays have a dimension for each axis in `order`, and then one for the keys.
+
+    Attributes:
+        band: What is known of them for any input.
+        hiding: The masks, and the biases that probably do nothing but hide keys.
+        biases: The other biases.
+    """
 
     def __init__(self, roles: Roles, softmax: Softmax, order: Sequence[Axis]) -> None:
-        self._roles, self._order = roles, order
-        self.masks, self.biases = (
-            [term for term in softmax.terms if term.kind == kind] for kind in ("mask", "bias")
-        )
+        self._roles, self._softmax, self._order = roles, softmax, order
+        self._terms = [term for term in softmax.terms if term.kind != "factor"]
+        self._sides = {id(x): Side(roles, x.atom, x.layout) for x in self._terms}
+        self._keys = math.prod(axis.size for axis in roles.keys)
+        self.band = band.of_terms(roles, self._terms)
+        self._sort(())
+
+    def given(self, moving: Collection[int], order: Sequence[Axis] | None = None) -> "Masks":
+        """Returns them for a gradient by these inputs, and perhaps with the axes in a new order."""
+        other = copy.copy(self)
+        other._order = order or self._order
+        other._sort(moving)
+        return other
+
+    def _sort(self, moving: Collection[int]) -> None:
+        def hides(term: Term) -> bool:
+            if term.kind != "bias" or self._roles.constant(term.atom):
+                return term.kind != "bias" or self.band.plain
+            moves = not self._roles.inputs_of(term.atom).isdisjoint(moving)
+            return not moves and self.varying([term]).isdisjoint(self._roles.heads)
+
+        self.hiding = [term for term in self._terms if hides(term)]
+        self.biases = [term for term in self._terms if not hides(term)]
 
     def constant(self, terms: Sequence[Term]) -> bool:
         """Returns whether these terms depend on no input."""
         return all(self._roles.constant(term.atom) for term in terms)
 
-    def visible(self, xs: Any, block: Block) -> jax.Array:
-        """Returns where every mask shows a key."""
-        shown = (self._read(term, xs, block) == term.shows for term in self.masks)
-        return functools.reduce(operator.and_, shown, jnp.ones((1,) * len(self._order), bool))
+    def varying(self, terms: Sequence[Term]) -> set[Axis]:
+        """Returns the axes along which any of these terms differs."""
+        return set().union(*(self._sides[id(term)].varying for term in terms))
 
-    def offsets(self, xs: Any, block: Block) -> list[jax.Array]:
-        """Returns what each bias adds to the scores."""
-        return [self._offset(term, xs, block) for term in self.biases]
+    @property
+    def may_pack(self) -> bool:
+        """Whether inputs can pair queries with keys, as document numbers do and padding cannot."""
+        roles = self._roles
 
-    def top(self, visible: jax.Array, offsets: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
-        """Returns each row's largest bias on a visible key, and whether the row is ordinary.
+        def pairs(layout: Any) -> bool:
+            axes = {axis for dim in layout for axis in dim}
+            return roles.queries in axes and not axes.isdisjoint(roles.keys)
 
-        An ordinary row gives hidden keys no weight. What any other gives depends on just how the
-        program masks it, so only the program's own ops can say.
-        """
-        total = lax.stop_gradient(sum(offsets, jnp.zeros((), jnp.float32)))
-        top = jnp.where(visible, total, -jnp.inf).max(-1, keepdims=True)
-        small = (x.max(-1, keepdims=True) < _ORDINARY / len(offsets) for x in offsets)
-        return top, functools.reduce(operator.and_, small, top > -_ORDINARY)
+        for plan in (self._sides[id(term)].plan for term in self.hiding):
+            compared = (
+                results[0]
+                for eqn, _, results, _ in plan.steps
+                if safety.has(eqn, safety.COMPARES | safety.JUMPS) or eqn.primitive.name == "sub"
+                if not any(map(roles.constant, eqn.invars))
+            )
+            given = (layout for var, layout in plan.sources if not roles.constant(var))
+            if any(map(pairs, (*compared, *given))):
+                return True
+        return self.constant(self.hiding)
 
-    def ordinary(self, xs: Any) -> Any:
-        """Returns whether every row is ordinary: a `bool` if that depends on no input."""
+    def seen(self, xs: Any, block: Block) -> jax.Array:
+        """Returns which keys the `hiding` terms show, within the band."""
+        shown = [~term.hides(self._read(term, xs, block)) for term in self.hiding]
+        if self.biases and (self.band.first.any() or self.band.end.min() < self._keys):
+            shown.append(self.within(self.band.first, self.band.end, block))
+        return functools.reduce(operator.and_, shown, self._place() >= 0)
 
-        def check(xs: Any) -> jax.Array:
-            def rows(block: Block) -> jax.Array:
-                return self.top(self.visible(xs, block), self.offsets(xs, block))[1].all()
+    def within(self, first: np.ndarray, end: np.ndarray, block: Block) -> jax.Array:
+        """Returns the mask that shows each query the keys from its `first` to its `end`."""
+        shape = [-1 if axis == self._roles.queries else 1 for axis in self._order]
+        ends = (take(jnp.int32(x), ((self._roles.queries,),), block) for x in (first, end))
+        low, high = (x.reshape(*shape, 1) for x in ends)
+        return (low <= self._place()) & (self._place() < high)
 
-            return self._by_rows(rows)[0].all()
+    def offsets(self, terms: Sequence[Term], xs: Any, block: Block) -> list[jax.Array]:
+        """Returns what each bias among these terms adds to the scores."""
+        return [x.offset(self._read(x, xs, block)) for x in terms if x.kind == "bias"]
 
-        if not self.constant([*self.masks, *self.biases]):
-            return check(xs)
-        if self.band.full and self.band.plain:
-            return bool(np.all(self.band.first < self.band.end))
-        return bool(_jax.evaluate_now(lambda: check(None)))
+    def rows(self, xs: Any, block: Block) -> Rows:
+        """Returns what each query of a block sees."""
+        xs = xs and [lax.stop_gradient(x) if _jax.is_inexact(x) else x for x in xs]
+        seen, place = self.seen(xs, block), self._place()
+        hiders, biases = (self.offsets(terms, xs, block) for terms in (self.hiding, self.biases))
+        first = jnp.where(seen, place, self._keys).min(-1)
+        end = jnp.where(seen, place + 1, 0).max(-1)
+        exact = functools.reduce(operator.and_, [x == 0 for x in hiders], seen)
+        solid = exact.sum(-1, jnp.int32) == end - first
+        top, ordinary = jnp.zeros(first.shape, F32), first < end
+        if offsets := hiders + biases:
+            top = jnp.where(seen, sum(offsets), -jnp.inf).max(-1)
+            small = (x.max(-1) < _ORDINARY / len(offsets) for x in offsets)
+            ordinary = functools.reduce(operator.and_, small, top > -_ORDINARY)
+        replaced, room = self._dead(xs, block, biases)
+        found = Rows(first, end, solid, top, ordinary, replaced, jnp.where(replaced, 0, room))
+        queries = self._roles.queries
+        shape = [block.get(axis, axis).size if axis == queries else 1 for axis in self._order]
+        return Rows(*(jnp.broadcast_to(x, np.broadcast_shapes(x.shape, shape)) for x in found))
 
-    @functools.cached_property
-    def band(self) -> Band:
-        """Evaluates the constant masks and biases: once for each diagonal if that is enough."""
-        roles, [keys] = self._roles, self._roles.keys
-        biases = [term for term in self.biases if roles.constant(term.atom)]
-        bounds = [(bound, term.shows) for term in self.masks if (bound := _bound(roles, term))]
-        first, end = np.zeros(roles.queries.size, int), np.full(roles.queries.size, keys.size)
-        if not biases and not bounds:
-            return Band(first, end, full=True, plain=True)
+    def rows_in_blocks(self, xs: Any) -> Rows:
+        """Returns the same for all queries, and holds no array of queries by keys on the way."""
+        queries = self._roles.queries
+        return band.in_blocks(queries, functools.partial(self.rows, xs), self._order.index(queries))
 
-        def evaluated(block: Block) -> tuple[jax.Array, jax.Array]:
-            """Returns which keys are seen, and whether the biases only hide the others."""
-            offsets = [self._offset(term, None, block) for term in biases]
-            shown = [bound(None, self._order, block) == shows for bound, shows in bounds]
-            seen = functools.reduce(operator.and_, shown + [~(x <= MASKED) for x in offsets])
-            sizes = (block.get(axis, axis).size for axis in (roles.queries, keys))
-            seen = jnp.broadcast_to(seen, (*seen.shape[:-2], *sizes))
-            return seen, jnp.array(
-                [jnp.where(seen, x == 0, x <= 0).all() for x in offsets], bool
-            ).all()
+    @property
+    def may_absorb(self) -> bool:
+        """Whether a row may have `room`."""
+        added = any(term.kind != "mask" for term in self._terms[self._first_mask :])
+        return self._softmax.dead == "mean" and bool(self.hiding) and (added or self._adds)
 
-        operands = [x for x, _ in bounds] + [Side(roles, x.atom, x.layout) for x in biases]
-        if all(diagonals.are_constant(x.plan, roles.queries, keys) for x in operands):
-            edges = ({axis: Span(0, 1)} for axis in (keys, roles.queries))
-            (column, plain), (row, too) = _jax.evaluate_now(lambda: list(map(evaluated, edges)))
-            first, end, full = diagonals.extents(column[..., 0], row[..., 0, :])
-            return Band(first, end, full, bool(plain & too))
+    @property
+    def _adds(self) -> bool:
+        return any(term.kind != "mask" for term in self.hiding)
 
-        def rows(block: Block) -> list[jax.Array]:
-            seen, plain = evaluated(block)
-            place = lax.broadcasted_iota(jnp.int32, seen.shape, seen.ndim - 1)
-            others = tuple(range(seen.ndim - 2))
-            return [
-                jnp.where(seen, place, keys.size).min(-1).min(others),
-                jnp.where(seen, place + 1, 0).max(-1).max(others),
-                seen.sum(-1).min(others),
-                plain,
-            ]
+    @property
+    def _first_mask(self) -> int:
+        kinds = [term.kind for term in self._terms]
+        return kinds.index("mask") if "mask" in kinds else len(kinds)
 
-        (low, high, count, plain), starts = _jax.evaluate_now(lambda: self._by_rows(rows))
-        places = starts[:, None] + np.arange(low.shape[1])
-        first[places], end[places] = low, high
-        return Band(first, end, bool(np.all(count == high - low)), bool(plain.all()))
+    def _dead(self, xs: Any, block: Block, biases: Sequence[Array]) -> tuple[Array, Array]:
+        """Returns `Rows.replaced` and `Rows.room`."""
+        nothing = jnp.zeros((1,) * len(self._order), bool)
+        level, least, shown = (jnp.full_like(nothing[..., None], x, F32) for x in (0, np.inf, 1))
+        for term in self.hiding:
+            values = self._read(term, xs, block)
+            offset = term.offset(values)
+            level = jnp.where(offset == 0, level, offset) if term.kind == "mask" else level + offset
+            shown = jnp.where(offset == 0, shown, 0) if term.kind == "mask" else shown
+            least = jnp.where(offset == 0, least, jnp.minimum(least, -offset))
+        replaced, high = shown.max(-1) == 0, level.max(-1)
+        if self._softmax.dead != "mean":
+            return replaced & bool(self._softmax.dead), nothing.astype(F32)
+        even = (level.min(-1) == high) & (high <= MASKED) & (high > -np.inf)
+        # A bias that comes after a mask is added to the mask's number, which must absorb it.
+        later = {id(term) for term in self._terms[self._first_mask :]}
+        replaced &= even & later.isdisjoint(map(id, self.biases))
+        if not self.may_absorb:
+            return replaced, nothing.astype(F32)
+        room = least.min(-1) * 2.0**-25 - sum(jnp.abs(x).max(-1) for x in biases)
+        return replaced, jnp.where(even & (room > 0), room, 0)
+
+    def _place(self) -> jax.Array:
+        return lax.iota(jnp.int32, self._keys).reshape(*[1] * len(self._order), -1)
 
     def _read(self, term: Term, xs: Any, block: Block) -> jax.Array:
-        return Side(self._roles, term.atom, term.layout)(xs, self._order, block)
-
-    def _offset(self, term: Term, xs: Any, block: Block) -> jax.Array:
-        return self._read(term, xs, block).astype(jnp.float32) * term.number
-
-    def _by_rows(self, fn: Callable[[Block], Any]) -> tuple[Any, jax.Array]:
-        """Returns `fn` of each block of queries, stacked, and their starts. Two may overlap."""
-        queries = self._roles.queries
-        size = min(_ROWS, queries.size)
-        starts = jnp.minimum(jnp.arange(0, queries.size, size), queries.size - size)
-        return lax.map(lambda start: fn({queries: Span(start, size)}), starts), starts
-
-
-def _bound(roles: Roles, term: Term) -> Side | None:
-    """Returns a constant mask that shows every key that `term` may show, if it has such a part.
-
-    That is `causal` in `causal & padding`. Each other operand of a conjunction is left out.
-    """
-    if roles.constant(term.atom):
-        return Side(roles, term.atom, term.layout)
-    loose: set[Any] = set()  # The values that have such a part.
-    eqns = []
-    for eqn in _jax.needed(roles.open.eqns, [term.atom]):
-        name, [out, *_] = eqn.primitive.name, eqn.outvars
-        known = [x for x in eqn.invars if roles.constant(x) or x in loose]
-        zero = name == "ne" and isinstance(eqn.invars[1], Literal) and not np.any(eqn.invars[1].val)
-        joins = name == "and" and out.aval.dtype == np.bool_
-        if joins and len(known) == 1:
-            dims = {"shape": out.aval.shape, "broadcast_dimensions": (*range(known[0].aval.ndim),)}
-            eqn = eqn.replace(known, [out], lax.broadcast_in_dim_p, dims | {"sharding": None})
-        passes = joins or zero or safety.has(eqn, MOVES) or name == "convert_element_type"
-        if passes and len(known) == len(eqn.invars):
-            loose.update(eqn.outvars)
-        eqns.append(eqn)
-    if not term.shows or term.atom not in loose:
-        return None
-    return Side(roles, term.atom, term.layout, _jax.with_eqns(roles.jaxpr, eqns))
+        keys, rank = self._roles.keys, len(self._order)
+        x = self._sides[id(term)](xs, [*self._order, *keys], block)
+        if math.prod(x.shape[rank:]) > 1:
+            x = jnp.broadcast_to(x, (*x.shape[:rank], *(axis.size for axis in keys)))
+        return x.reshape(*x.shape[:rank], -1)

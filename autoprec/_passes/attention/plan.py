@@ -1,7 +1,6 @@
 """The pass: decides how each attention runs, and says why."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,18 +16,14 @@ from autoprec._formats.matmul import is_plain
 from autoprec._formats.unscaled import Unscaled, with_scaled_gradient
 from autoprec._jax import AnyJaxpr, Array, Eqn
 from autoprec._passes import fragments
-from autoprec._passes.attention import cudnn, finding, routes, softmax
-from autoprec._passes.attention.kernel import Kernel
-from autoprec._passes.attention.roles import Roles
+from autoprec._passes.attention import choice, draws, finding, gates, routes, softmax
+from autoprec._passes.attention.roles import Roles, with_own_operands
 from autoprec._passes.program import Program, named_jit, site_of
 from autoprec._policy import safety
-from autoprec._policy.dtypes import F32, FP16, NARROW
+from autoprec._policy.dtypes import F32
 from autoprec._policy.policy import Policy
 
-# Under "auto", attention with fewer queries, keys or scores than these stays written out.
-SHORTEST, FEWEST_SCORES = 128, 2**18
-# So does one that cuDNN cannot take, with fewer keys than this. Blocks would move more bytes.
-LONG = 1024
+_HELD = ". Its random bits are held whole: only JAX's default generator can make a block's alone"
 _DUPLICATE = marks.note("duplicate", "attention", "")
 
 
@@ -84,7 +79,9 @@ def fuse(program: Program) -> Program:
             plan = _plan(planned, known, found.obstacle, site.policy)
             plan = _unscaled(plan) if unscaled else plan
         if isinstance(plan, _Fused):
-            scope = cut.scope("attention", plan.reason)
+            given = [x for x in cut.written.invars if x in found.sides]
+            held = finding.holds_bits(program, given, weights)
+            scope = cut.scope("attention", plan.reason + _HELD * held)
             changed[last] = cut.replaced(last.outvars, scope, plan.run, plan.dtype)
             changed[found.scores] = marks.scoped(found.scores, _DUPLICATE)
         elif plan:
@@ -132,10 +129,16 @@ def _plan(
     """Returns what becomes of an attention, or why it stays as written; None if it is none."""
     if policy.attention == "written" or not axes.has_static_shapes(fragment.jaxpr):
         return _written(policy, "its shapes are symbolic or empty")
-    jaxpr = _jax.split_closed(_jax.inlined(fragment.jaxpr, _softmax_body))[0]
+    jaxpr = _jax.split_closed(_jax.inlined(fragment.jaxpr, _spelt_out))[0]
     fragment = fragment.with_jaxpr(jaxpr)
+    reads = fragments.operand_dtypes(fragment)
+    jaxpr, sources = with_own_operands(jaxpr)
+    fragment = fragment.with_jaxpr(jaxpr, sources)
     matmuls = [fragment.matmul(eqn) for eqn in jaxpr.eqns if eqn.primitive.name == "dot_general"]
-    known = {jaxpr.invars[i]: constant.array for i, constant in constants}
+    values = dict(constants)
+    known = {
+        var: values[i].array for var, i in zip(jaxpr.invars, sources, strict=True) if i in values
+    }
     inputs = [var for var in jaxpr.invars if var not in known]
     closed = _jax.closed_jaxpr(known, inputs, jaxpr.outvars, jaxpr.eqns)
     roles = Roles(closed, functools.partial(fragment.bind, wide=True))
@@ -147,61 +150,25 @@ def _plan(
         return _written(policy, "another matmul lies between its scores and its values")
     if reason := obstacle or _obstacle(roles, [format for _, format, _ in matmuls]):
         return _written(policy, reason)
-    chosen = _route(roles, matmuls, policy.attention)
+    found, gated = softmax.read(roles), None
+    if found.gates and not found.obstacle:
+        gated = functools.partial(gates.apply, roles, found.gates)
+        roles = Roles(gates.without(closed, found.gates), roles.bind)
+        found = softmax.read(roles)
+    chosen = choice.choose(roles, found, matmuls, policy.attention)
     if isinstance(chosen, str):
         return chosen
-    route, dtype, reason = chosen
 
     def run(*arrays: Array) -> list[Any]:
         # The backward pass saves these, so what only matmuls read is cast first.
-        given = zip(jaxpr.invars, arrays, fragments.operand_dtypes(fragment), strict=True)
-        xs = [x if read is None else cast(x, read) for var, x, read in given if var not in known]
-        [out] = routes.attend(route, xs)
-        return [pinned(out)]
+        given = [
+            x if read is None else cast(x, read) for x, read in zip(arrays, reads, strict=True)
+        ]
+        xs = [given[i] for i in sources if i not in values]
+        [out] = routes.attend(chosen.route, xs)
+        return [pinned(gated(xs, out) if gated else out)]
 
-    return _Fused(named_jit(run, "attention"), dtype, reason)
-
-
-def _route(
-    roles: Roles, matmuls: Sequence[Any], wanted: Any
-) -> tuple[routes.Route, np.dtype, str] | str:
-    """Returns the way to run an attention, its result's dtype and the reason, or why not."""
-    keys, rows = (math.prod(axis.size for axis in x) for x in (roles.keys, roles.rows))
-    scores = math.prod(axis.size for axis in roles.axes)
-    if wanted == "auto" and (min(keys, rows) < SHORTEST or scores < FEWEST_SCORES):
-        return "it is too small to gain"
-    found = softmax.read(roles)
-    first, second = (format for _, format, _ in matmuls)
-    result = roles.result.aval.dtype
-    if second:  # Only weights that sum to 1 are sure not to overflow float16.
-        wide = matmuls[1][0].wide_result or (second.operand_dtype == FP16 and found.obstacle)
-        result = F32 if wide else second.operand_dtype
-    plain = first and first == second and is_plain(first)
-    dtype = first.operand_dtype if plain else np.promote_types(result, F32)
-    route, reason = routes.blockwise(roles, found, result), found.obstacle
-    kernel: Any = None if reason else Kernel(roles, found, dtype, result)
-    if callable(wanted):
-        name = getattr(wanted, "__name__", "the policy's kernel")
-        if reason:
-            return route, result, f"blockwise, since {name} cannot take it: {reason}"
-        return routes.with_own(kernel, route, wanted), result, f"{name}, as the policy asks"
-
-    if wanted == "blockwise":
-        return route, result, "blockwise, as the policy asks"
-    if not reason and dtype not in NARROW:
-        reason = "its matmuls are not both in bf16 or both in fp16"
-    if not reason and kernel.width > cudnn.WIDEST:
-        reason = f"its heads have over {cudnn.WIDEST} features"
-    if not reason:
-        whole = routes.blockwise(roles, found._replace(skips=False), result)
-        route = routes.with_cudnn(kernel, route, whole, insist=wanted == "cudnn")
-        where = " on a GPU that has it, and else blockwise" * (wanted == "auto")
-        return route, result, f"cuDNN{where}"
-    if wanted == "cudnn":
-        raise routes.refusal(reason)
-    if keys < LONG:
-        return f"it is too short to gain from blocks, and cuDNN cannot take it: {reason}"
-    return route, result, f"blockwise, since cuDNN cannot take it: {reason}"
+    return _Fused(named_jit(run, "attention"), chosen.dtype, chosen.reason)
 
 
 def _obstacle(roles: Roles, formats: Sequence[Any]) -> str:
@@ -223,6 +190,10 @@ def _obstacle(roles: Roles, formats: Sequence[Any]) -> str:
         if any(cut) or spec.unreduced or spec.reduced:
             return "its queries or keys are sharded along the sequence"
     return ""
+
+
+def _spelt_out(eqn: Eqn) -> AnyJaxpr | None:
+    return draws.counted(eqn) or _softmax_body(eqn)
 
 
 def _softmax_body(eqn: Eqn) -> AnyJaxpr | None:

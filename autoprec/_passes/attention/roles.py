@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from autoprec import _jax
 from autoprec._facts import axes, layouts, links
 from autoprec._facts.layouts import Axis, Block, Layout, Span, axes_of
-from autoprec._jax import AnyJaxpr, Array, Atom, Eqn, Literal
+from autoprec._jax import AnyJaxpr, Array, Atom, Eqn, Literal, Var
 
 _LONG = 128
 
@@ -78,6 +78,27 @@ class Roles:
         sides.append((self.second, 1 - self.weights_side))
         return tuple(Side(self, e.invars[side], self._linked(e, side)) for e, side in sides)
 
+    @functools.cached_property
+    def operand_inputs(self) -> list[int | None]:
+        """The position of the input that each of those is made of, unless it is a constant."""
+        return [min(self.inputs_of(side.atom), default=None) for side in self.operands]
+
+    @functools.cached_property
+    def batch(self) -> list[Axis]:
+        """The axes that a kernel takes as batch dimensions."""
+        q, k, v = self.operands
+        batch = [axis for axis in self.others if axis in k.varying | v.varying]
+        # Any choice is right. This one usually needs no transpose.
+        later = q.axes[q.axes.index(self.queries) :]
+        return batch[:-1] if batch and (batch[-1].dim or batch[1:] or batch[-1] in later) else batch
+
+    @functools.cached_property
+    def heads(self) -> list[Axis]:
+        """The remaining axes. Keys and values may differ along the first, and no other."""
+        _, k, v = self.operands
+        rest = (axis for axis in self.others if axis not in self.batch)
+        return sorted(rest, key=lambda axis: axis not in k.varying | v.varying)
+
     @property
     def mixed_layout(self) -> Layout:
         """The layout of the second dot's result, with the values' features named."""
@@ -115,6 +136,34 @@ class Roles:
         return layout
 
 
+def with_own_operands(jaxpr: AnyJaxpr) -> tuple[AnyJaxpr, list[int]]:
+    """Returns an attention in which nothing else reads the inputs of its dots' three operands.
+
+    Also returns the position of the old input that each new one stands for.
+    """
+    first, second = (eqn for eqn in jaxpr.eqns if eqn.primitive.name == "dot_general")
+    derived, makers = _jax.downstream(jaxpr.eqns, first.outvars), _jax.makers(jaxpr)
+    inputs, sources, eqns = [*jaxpr.invars], [*range(len(jaxpr.invars))], list[Eqn]()
+
+    def own(atom: Atom) -> Atom:
+        if isinstance(atom, Literal) or atom in derived:
+            return atom
+        copy = Var(atom.aval)
+        if atom in makers:
+            eqns.append(makers[atom].replace(list(map(own, makers[atom].invars)), [copy]))
+        else:
+            sources.append(jaxpr.invars.index(atom))
+            inputs.append(copy)
+        return copy
+
+    for eqn in jaxpr.eqns:
+        eqns.append(eqn.replace(list(map(own, eqn.invars))) if eqn in (first, second) else eqn)
+    eqns = _jax.needed(eqns, jaxpr.outvars)
+    read = {var for eqn in eqns for var in _jax.variables(eqn.invars)}
+    kept = [i for i, var in enumerate(inputs) if var in read]
+    return _jax.assemble([inputs[i] for i in kept], jaxpr.outvars, eqns), [sources[i] for i in kept]
+
+
 class Side:
     """A value that meets the scores, without its repeats.
 
@@ -125,7 +174,9 @@ class Side:
     """
 
     def __init__(self, roles: Roles, atom: Atom, layout: Layout, jaxpr: AnyJaxpr = None) -> None:
-        self.atom, self.axes, self._bind = atom, axes_of(layout), roles.bind
+        """A `jaxpr` of our own making may stand for the program's."""
+        self.atom, self.axes = atom, axes_of(layout)
+        self._bind = axes.as_written if jaxpr else roles.bind
         self._jaxpr = jaxpr or roles.jaxpr
         self._planned = functools.partial(axes.Plan, wanted=[(atom, layout)], cut=roles.axes)
         self.plan = self._planned(self._jaxpr)

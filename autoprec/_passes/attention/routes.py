@@ -1,4 +1,4 @@
-"""The ways to run one attention: cuDNN where it can be had, blockwise, or the user's kernel."""
+"""What a way to run one attention is, how derivatives take it, and the way that always works."""
 
 import dataclasses
 import functools
@@ -10,31 +10,33 @@ import jax.numpy as jnp
 import numpy as np
 
 from autoprec import _jax
-from autoprec._jax import Array, Deferred, Hardware, Some, choose
-from autoprec._passes.attention import cudnn
-from autoprec._passes.attention.blockwise import Blockwise
-from autoprec._passes.attention.kernel import Kernel, call_own
+from autoprec._jax import Array, Deferred, Hardware, Some
+from autoprec._passes.attention.blockwise import ROWS, Blockwise, Extents, statistics
+from autoprec._passes.attention.kernel import size
 from autoprec._passes.attention.masks import Masks
 from autoprec._passes.attention.roles import Roles
 from autoprec._passes.attention.softmax import Softmax
+from autoprec._policy.dtypes import F32
 
 Moving = tuple[int, ...]  # The positions of the inputs that are being differentiated.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Route:
-    """Three forms of one function of some arrays `xs`.
+    """The forms of one function of some arrays `xs`.
 
     Attributes:
         plain: `plain(*xs)` is the result, in ops that any transformation can go through.
         forward: `forward(moving, target, *xs)` is the result, then what `backward` needs. A target
             of None asks for the form that suits any hardware.
         backward: `backward(moving, target, xs, results, cotangent)` is `Some` gradients.
+        unsaved: `unsaved(moving)` is zeros in place of what `forward` saves.
     """
 
     plain: Callable[..., jax.Array]
     forward: Callable[..., list[Array]]
     backward: Callable[..., Some]
+    unsaved: Callable[[Moving], list[Array]] = lambda _: []
 
 
 def attend(route: Route, xs: Sequence[Array], moving: Moving = ()) -> list[Array]:
@@ -53,7 +55,8 @@ def attend(route: Route, xs: Sequence[Array], moving: Moving = ()) -> list[Array
     plain = functools.partial(_anywhere, route, moving)
     lowered = functools.partial(route.forward, moving)
     traced = _anywhere.trace(route, moving, *xs).jaxpr
-    return Deferred("attention", plain, traced.out_avals, lowered, jvp, effects=traced.effects)(*xs)
+    needs: Any = {"effects": traced.effects, "on_devices": _jax.needs_devices(traced)}
+    return Deferred("attention", plain, traced.out_avals, lowered, jvp, **needs)(*xs)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
@@ -76,108 +79,68 @@ def _tangent(route: Route, moving: Moving, count: int, saved: list[Array], dots:
         return list(route.backward(moving, target, args[:count], args[count:-1], args[-1]).values())
 
     def transposed(args: list[Array], cotangents: list[Array]) -> Some:
-        call = Deferred("attention_gradient", pulled, [types[i] for i in moving], backward)
+        needs = _jax.needs_devices(_anywhere.trace(route, moving, *args[:count]).jaxpr)
+        avals = [types[i] for i in moving]
+        call = Deferred("attention_gradient", pulled, avals, backward, on_devices=needs)
         return dict(enumerate(call(*args[:start], *cotangents), start))
 
     call = Deferred("attention_tangent", pushed, [types[count]], transposed=transposed)
     return call(*saved, *dots.values())[0]
 
 
-def blockwise(roles: Roles, softmax: Softmax, dtype: np.dtype) -> Route:
-    """Returns the route that runs the program's own ops. Its result has `dtype`."""
-    masks = Masks(roles, softmax, [*roles.others, roles.queries, *roles.keys])
-    blocks = functools.partial(Blockwise, roles, softmax, dtype)
-    plain = jax.jit(blocks().forward, inline=True)
+def blockwise(
+    roles: Roles, softmax: Softmax, masks: Masks, dtype: np.dtype, *, pays: bool
+) -> Route:
+    """Returns the route that runs the program's own ops. Its result has `dtype`.
 
-    def run(target: Hardware, xs: Sequence[Array], fn: Callable[[Blockwise], Any]) -> Any:
-        seen = masks.band.end - masks.band.first if softmax.skips else np.zeros(1)
-        gains = seen.min() > 0 and seen.mean() <= 0.8 * roles.keys[0].size
-        return choose(
-            masks.ordinary(xs) if gains else False,
-            lambda: fn(blocks(target, masks.band)),
-            lambda: fn(blocks(target)),
-        )
-
-    def forward(moving: Moving, target: Hardware | None, *xs: Array) -> list[Array]:
-        return [run(target, xs, lambda way: way.forward(*xs)) if target else plain(*xs)]
-
-    def backward(moving: Moving, target: Hardware, xs: Any, results: Any, cotangent: Array) -> Some:
-        return run(target, xs, lambda way: way.backward(moving, xs, cotangent))
-
-    return Route(plain, forward, backward)
-
-
-def with_cudnn(kernel: Kernel, other: Route, whole: Route, *, insist: bool) -> Route:
-    """Returns the route that takes cuDNN where it can, and else `other`.
-
-    Arrays that cuDNN would get wrong take `whole`, which is `other` with every key.
+    Unless that `pays`, it cuts blocks only for a CPU, whose cache they fit.
     """
+    blocks = functools.partial(Blockwise, roles, softmax, dtype)
+    plain = jax.jit(lambda *xs: blocks().forward(*xs)[0], inline=True)
 
-    def has_cudnn(target: Hardware) -> bool:
-        if (reason := cudnn.obstacle(target, kernel.width)) and insist:
-            raise refusal(reason)
-        return not reason
+    def is_whole(target: Hardware) -> bool:
+        return not pays and (target.platform != "cpu" or size(roles.rows) < ROWS)
+
+    def way(target: Hardware, xs: Sequence[Array]) -> Blockwise:
+        if is_whole(target):
+            return blocks(target, whole=True)
+        return blocks(target, extents=_extents(roles, masks, xs) if softmax.skips else None)
 
     def forward(moving: Moving, target: Hardware | None, *xs: Array) -> list[Array]:
-        def exact(route: Route = whole) -> list[Array]:
-            [out] = route.forward(moving, target, *xs)
-            if not moving:
-                return [out]
-            return [out, jnp.zeros_like(kernel.unarrange(out)[..., 0].mT, jnp.float32)]
-
-        def fast() -> list[Array]:
-            out, *lse = cudnn.forward(devices, call, training=bool(moving))
-            return [kernel.finish(call, out), *lse]
-
-        if not target or not has_cudnn(target):
-            return exact(other)
-        call, devices = kernel.call(xs, two_sided=False), target.unsharded
-        return choose(call.safe, fast, exact)
+        if target and not is_whole(target):
+            return way(target, xs).forward(*xs, saves=bool(moving))
+        return [way(target, xs).forward(*xs)[0] if target else plain(*xs), *unsaved(moving)]
 
     def backward(moving: Moving, target: Hardware, xs: Any, results: Any, cotangent: Array) -> Some:
-        def exact(route: Route = whole) -> Some:
-            return route.backward(moving, target, xs, results, cotangent)
+        return way(target, xs).backward(moving, xs, cotangent, () if is_whole(target) else results)
 
-        def resumed(*xs: Array) -> jax.Array:
-            call = kernel.call(xs, two_sided=False)
-            out = kernel.unarrange(results[0]).astype(call.arrays[0].dtype)
-            return kernel.finish(call, cudnn.with_result(target.unsharded, call, out, results[1]))
+    def unsaved(moving: Moving) -> list[Array]:
+        saved = statistics(roles, softmax) if moving else []
+        return [_jax.zeros(var.aval.update(dtype=F32, weak_type=False)) for var, _ in saved]
 
-        if not has_cudnn(target):
-            return exact(other)
-        # Asked again, a rounding could change the answer. The other way leaves a log-sum-exp of 0.
-        took_it = kernel.needs_no_mask(two_sided=False) or results[1].any()
-        return choose(took_it, lambda: _jax.pulled(resumed, xs, moving)[1](cotangent)[0], exact)
-
-    return Route(other.plain, forward, backward)
+    return Route(plain, forward, backward, unsaved)
 
 
-def with_own(kernel: Kernel, other: Route, own: Callable[..., Any]) -> Route:
-    """Returns the route through the user's kernel, and its own gradient."""
-    trees: dict[Moving, Any] = {}
-
-    def run(*xs: Array) -> jax.Array:
-        call = kernel.call(xs, two_sided=True)
-        return choose(
-            call.safe, lambda: kernel.finish(call, call_own(own, call)), lambda: other.plain(*xs)
-        )
-
-    @functools.partial(jax.jit, static_argnums=0, inline=True)
-    def traced_once(moving: Moving, *xs: Array) -> list[Array]:
-        if not moving:
-            return [run(*xs)]
-        out, pull = _jax.pulled(run, xs, moving)
-        saved, tree = jax.tree.flatten(pull)
-        inputs = {i: j for i, leaf in enumerate(saved) for j, x in enumerate(xs) if leaf is x}
-        trees[moving] = tree, inputs
-        return [out, *(leaf for i, leaf in enumerate(saved) if i not in inputs)]
-
-    def backward(moving: Moving, target: Hardware, xs: Any, results: Any, cotangent: Array) -> Some:
-        (tree, inputs), rest = trees[moving], iter(results[1:])
-        saved = [xs[inputs[i]] if i in inputs else next(rest) for i in range(tree.num_leaves)]
-        return tree.unflatten(saved)(cotangent)[0]
-
-    return Route(other.plain, lambda moving, _, *xs: traced_once(moving, *xs), backward)
+def _extents(roles: Roles, masks: Masks, xs: Sequence[Array]) -> Extents | None:
+    """Returns the keys that each query needs, if leaving out the others may gain anything."""
+    band, [keys, *more] = masks.band, roles.keys
+    seen = band.end - band.first
+    banded = seen.min() > 0 and seen.mean() <= 0.8 * keys.size
+    if more or (not banded and masks.constant(masks.hiding)):
+        return None
+    if masks.constant([*masks.hiding, *masks.biases]):
+        if band.plain or _jax.evaluate_now(lambda: masks.rows_in_blocks(None).ordinary.all()):
+            return Extents(band.first, band.end)
+        return None
+    rows = masks.rows_in_blocks(xs)
+    first, end = (
+        jnp.where(rows.ordinary, rows.first, 0),
+        jnp.where(rows.ordinary, rows.end, keys.size),
+    )
+    axes = zip([*roles.others, roles.queries], first.shape, strict=True)
+    return Extents(
+        first, jnp.broadcast_to(end, first.shape), tuple((a,) * (n > 1) for a, n in axes)
+    )
 
 
 def refusal(reason: str) -> ValueError:

@@ -8,33 +8,15 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
-from autoprec import _jax
 from autoprec._facts.layouts import Layout, axes_of
-from autoprec._jax import Atom, Eqn, Literal
+from autoprec._jax import Atom, Eqn
+from autoprec._passes.attention import terms
 from autoprec._passes.attention.roles import Roles, Side
+from autoprec._passes.attention.terms import MASKED, Term
 from autoprec._policy import safety
 from autoprec._policy.dtypes import CASTABLE
 
-MASKED = -1e4  # The mildest number that models use to hide a key. Its weight is exactly 0.
 MOVES = safety.LABEL | safety.RESHAPES
-
-
-class Term(NamedTuple):
-    """An array that scales the scores, is added to them, or masks them.
-
-    Attributes:
-        kind: `"factor"`, `"bias"` or `"mask"`.
-        atom: The array.
-        layout: Its layout.
-        number: A factor's power, a bias's multiple, or the score that a mask gives a hidden key.
-        shows: The value of a mask where a key is visible.
-    """
-
-    kind: str
-    atom: Atom
-    layout: Layout
-    number: float
-    shows: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +29,7 @@ class Logits:
         other: Why no kernel can compute them, and the value that this is true of.
         wild: Whether that op may have hidden keys, or looked across them.
         shifts: What was subtracted from whole rows, which a softmax ignores.
+        capped: If a `tanh` came before all of that, the constant that multiplied them until then.
     """
 
     scale: float = 1.0
@@ -54,6 +37,7 @@ class Logits:
     other: tuple[str, Any] = ("", None)
     wild: bool = False
     shifts: tuple[Any, ...] = ()
+    capped: float | None = None
 
 
 class Node(NamedTuple):
@@ -72,7 +56,12 @@ class Softmax(NamedTuple):
         terms: See `Logits`.
         obstacle: Why it is not what `jax.nn.dot_product_attention` computes; empty if it is.
         skips: Whether keys that the terms hide can be left out.
-        averages: Whether a row whose masks hide every key is the mean of all the values.
+        dead: The result of a row whose scores are all one mask's number: the `"mean"` of the
+            values, `"zeros"`, or nothing if only the program's own ops can say.
+        capped: See `Logits`.
+        gates: The ops that scale whole rows of the weights, as a head mask does, with their arrays.
+        statistics: The maximum that each row is shifted by, and the sum that it is divided by, if
+            nothing else reduces a row.
         result: The value that has the result's layout, before any late division by the sum.
     """
 
@@ -80,45 +69,49 @@ class Softmax(NamedTuple):
     terms: tuple[Term, ...] = ()
     obstacle: str = ""
     skips: bool = False
-    averages: bool = False
+    dead: str = ""
+    capped: float | None = None
+    gates: tuple[tuple[Eqn, Term], ...] = ()
+    statistics: tuple[Eqn, ...] = ()
     result: Any = None
 
 
 def read(roles: Roles) -> Softmax:
     """Returns what the ops between the dots do."""
-    if len(roles.keys) > 1:
-        return Softmax(obstacle="its keys span several axes")
     reader = _RoleReader(roles)
     for eqn in roles.open.eqns:
         if eqn is not roles.first and any(map(roles.derived, eqn.invars)):
             reader.nodes.update(dict.fromkeys(eqn.outvars, reader.read(eqn)))
     role, logits, tag = reader.nodes[roles.result]
-    masks = [term.number for term in logits.terms if term.kind == "mask"] if logits else []
+    masks = [term for term in logits.terms if term.kind.endswith("mask")] if logits else []
     spread = roles.result.aval.size != roles.second.outvars[0].aval.size
     if role != "result" or roles.flow.mixed or spread:
         return Softmax(obstacle="its weights are not a plain softmax over the keys")
-    if not all(fill <= MASKED for fill in masks):
+    if not all(term.number <= MASKED for term in masks):
         return Softmax(obstacle=f"it gives masked keys a score above {MASKED:.0f}")
     obstacle = logits.other[0] or ("it has dropout, or changes its weights" * (tag == "changed"))
     shifts = [(shift.role, shift.logits) for shift in logits.shifts]
-    averages = (
-        tag is None
-        and not reader.zeroes
-        and len(set(masks)) == 1
-        and math.isfinite(masks[0])
-        and all(term.kind == "mask" for term in logits.terms[-len(masks) :])
-        and shifts == [("max", dataclasses.replace(logits, shifts=()))]
-    )
+    is_shifted = shifts == [("max", dataclasses.replace(logits, shifts=()))]
+    dead = "mean" * (tag is None and is_shifted)
+    if reader.zeroed:
+        replacing = [("weights", x._replace(number=0)) for x in masks if x.kind == "mask"]
+        dead = "zeros" * all(mask in reader.zeroed for mask in replacing)
     last = roles.makers[roles.result]
     mixed = (x for x in last.invars if roles.derived(x) and reader.nodes[x].role == "mixed")
     result = next(mixed, roles.result)
-    return Softmax(logits.scale, logits.terms, obstacle, not logits.wild, averages, result)
+    reductions = tuple(x for x in roles.flow.reduced[roles.keys[0]] if x is not roles.second)
+    usual = [reader.nodes[x.outvars[0]].role for x in reductions] == ["max", "sum"]
+    statistics = reductions * (usual and is_shifted and not logits.wild)
+    facts = not logits.wild, dead, logits.capped, tuple(reader.gates), statistics
+    return Softmax(logits.scale, logits.terms, obstacle, *facts, result)
 
 
 class _RoleReader:
     def __init__(self, roles: Roles) -> None:
         self.roles = roles
-        self.zeroes = False  # Whether hidden keys are also set to zero, which shows in a dead row.
+        # The masks that also set hidden keys to zero, which shows in a row that sees none.
+        self.zeroed: list[tuple[str, Term]] = []
+        self.gates: list[tuple[Eqn, Term]] = []
         self.nodes = {roles.first.outvars[0]: Node("logits", Logits())}
 
     def read(self, eqn: Eqn) -> Node:
@@ -130,7 +123,7 @@ class _RoleReader:
         role, logits, tag = node
         before = axes_of(roles.flow.layouts[next(filter(roles.derived, eqn.invars))])
         over_keys = set(before) - set(axes_of(layout)) == set(roles.keys)
-        per_row = roles.keys[0] not in axes_of(layout)
+        per_row = set(roles.keys).isdisjoint(axes_of(layout))
         if not per_row and math.prod(out.aval.shape) != math.prod(a.size for a in roles.axes):
             return Node("unknown")
         if safety.has(eqn, MOVES) or (
@@ -179,16 +172,20 @@ class _RoleReader:
             case ("select_n", None, None, _) | ("select_n", None, _, None) if not per_row:
                 shows = nodes[2] is not None
                 if (fill := self.number(sides[1], layout)) is not None:
-                    return self._selected(node, self._term("mask", sides[0], layout, fill, shows))
+                    mask = terms.of(roles, "mask", sides[0], layout, fill, shows)
+                    return self._selected(node, mask)
             case ("mul", "weights", None) | ("mul", None, "weights") | ("div", "weights", None):
-                return node if self.number(sides[0], layout) == 1 else Node(role, logits, "changed")
+                power = 1.0 if name == "mul" else -1.0
+                return self._gated(eqn, node, terms.of(roles, "factor", sides[0], layout, power))
             case ("add" | "sub", "logits", None) | ("add", None, "logits"):
-                term = self._term("bias", sides[0], layout, 1.0 if name == "add" else -1.0)
-                return Node(role, dataclasses.replace(logits, terms=(*logits.terms, term)))
+                parts = terms.of_bias(roles, sides[0], layout, 1.0 if name == "add" else -1.0)
+                return Node(role, dataclasses.replace(logits, terms=(*logits.terms, *parts)))
             case ("mul" | "div", "logits", None) | ("mul", None, "logits"):
-                term = self._term("factor", sides[0], layout, 1.0 if name == "mul" else -1.0)
+                term = terms.of(roles, "factor", sides[0], layout, 1.0 if name == "mul" else -1.0)
                 if scaled := self._scaled(logits, term, out):
                     return Node(role, scaled)
+            case "tanh", "logits" if logits == Logits(logits.scale):
+                return Node(role, Logits(capped=logits.scale))
         if per_row and name != "dot_general":
             return Node("row", tag=out)
         if any(x and x.role not in ("logits", "max", "row") for x in nodes):
@@ -196,7 +193,9 @@ class _RoleReader:
         wild = any(x and (x.role != "logits" or x.logits.wild or x.logits.terms) for x in nodes)
         wild = wild or any(x and x.logits.shifts for x in nodes) or not safety.has(eqn, safety.TAME)
         wild = wild or any(self.number(side, layout) is None for side in sides)
-        what = {"tanh": "soft-caps its scores"}.get(name, f"applies {name} to its scores")
+        what = {"tanh": "soft-caps its scores after it biases, masks or shifts them"}.get(
+            name, f"applies {name} to its scores"
+        )
         reason = (logits and logits.other[0]) or f"it {what}"
         return Node("logits", Logits(other=(reason, out), wild=wild))
 
@@ -207,53 +206,35 @@ class _RoleReader:
         if role not in ("exp", "weights") or mask.number != 0:
             return Node("unknown")
         if any(term._replace(number=0) == mask for term in logits.terms):
-            self.zeroes = True
+            self.zeroed.append((role, mask))
             return node
         return Node(role, logits, "changed") if role == "weights" else Node("unknown")
+
+    def _gated(self, eqn: Eqn, weights: Node, term: Term) -> Node:
+        if self._varies_by_key(term):
+            return weights._replace(tag="changed")
+        self.gates.append((eqn, term))
+        return weights
+
+    def _varies_by_key(self, term: Term) -> bool:
+        return not Side(self.roles, term.atom, term.layout).varying.isdisjoint(self.roles.keys)
 
     def _scaled(self, logits: Logits, term: Term, out: Any) -> Logits | None:
         shifts = (*logits.shifts, Node("scaled", tag=out)) if logits.shifts else ()
         number = self.number(term.atom, term.layout)
         if number is None:
-            varying = Side(self.roles, term.atom, term.layout).varying
-            if self.roles.keys[0] in varying or any(x.kind != "factor" for x in logits.terms):
+            later = logits.capped or any(x.kind != "factor" for x in logits.terms)
+            if later or self._varies_by_key(term):
                 return None
             return dataclasses.replace(logits, terms=(*logits.terms, term), shifts=shifts)
         if not 0 < number < math.inf:
             return None
         number **= term.number
-        terms = [
+        scaled = [
             x if x.kind == "factor" else x._replace(number=x.number * number) for x in logits.terms
         ]
         scale = logits.scale * number
-        return dataclasses.replace(logits, scale=scale, terms=tuple(terms), shifts=shifts)
-
-    def _term(
-        self, kind: str, atom: Atom, layout: Layout, number: float, shows: bool = True
-    ) -> Term:
-        """Returns a term for an operand of a pointwise op, before any broadcast."""
-        while True:
-            layout = tuple(
-                dim if n > 1 else () for n, dim in zip(atom.aval.shape, layout, strict=False)
-            )
-            maker: Any = None if isinstance(atom, Literal) else self.roles.makers.get(atom)
-            if maker is None or maker.primitive.name != "broadcast_in_dim":
-                return Term(kind, atom, layout, number, shows)
-            layout = tuple(layout[d] for d in maker.params["broadcast_dimensions"])
-            atom = maker.invars[0]
+        return dataclasses.replace(logits, scale=scale, terms=tuple(scaled), shifts=shifts)
 
     def number(self, atom: Atom, layout: Layout) -> float | None:
-        """Returns an operand's value, if that is one constant."""
-        roles = self.roles
-        _, atom, layout, *_ = self._term("", atom, layout, 0)
-
-        def is_cast(eqn: Eqn) -> bool:
-            casts = eqn.primitive.name in ("convert_element_type", "pvary")
-            return casts and eqn.outvars[0].aval.dtype in CASTABLE
-
-        atom = _jax.origin(roles.makers, atom, is_cast)
-        if isinstance(atom, Literal) and not layout:
-            return float(atom.val)
-        if not roles.constant(atom) or (operand := Side(roles, atom, layout)).varying:
-            return None
-        return float(_jax.evaluate_now(lambda: operand(None, (), {})))
+        return terms.value(self.roles, atom, layout)

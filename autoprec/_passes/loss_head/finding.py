@@ -66,7 +66,9 @@ def is_wide(program: Program, eqn: Eqn, factor: int) -> bool:
     weights = [
         size for size, x in zip((m, n), eqn.invars, strict=True) if not program.past(x).activation
     ]
-    classes = max(weights or (() if summaries.is_batched(eqn) else (m, n)), default=0)
+    if summaries.is_batched(eqn) and len(weights) != 1:  # Attention's scores, and no logits.
+        return False
+    classes = max(weights or (m, n))
     return classes >= max(MIN_CLASSES, factor * features) and not site_of(eqn).handled
 
 

@@ -1,6 +1,7 @@
 """The pass: replaces each large head that a loss or a metric reads, and says why it leaves any."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,11 +18,12 @@ from autoprec._passes.loss_head import cuts, finding, spellings
 from autoprec._passes.loss_head.derivative import differentiable
 from autoprec._passes.loss_head.finding import Head
 from autoprec._passes.loss_head.loops import Loops
-from autoprec._passes.program import Program, copied
+from autoprec._passes.program import Program, copied, site_of
 from autoprec._policy import safety
 from autoprec._policy.dtypes import FP16
 
 NAME = "loss_head"
+_PICKED = "a label's logit is picked by a mask, whose gradient needs no array of zeros"
 _MEANS = 4  # Each has a gradient of its own in the forward pass, unless nothing reads that.
 
 
@@ -40,7 +42,27 @@ def chunk(program: Program) -> Program:
         if reason and (head.is_scored or (likely and not head.is_layer)):
             notes[logits] = marks.note("declined", NAME, reason)
     left = ((program.maker(logits), note) for logits, note in notes.items())
-    return program.with_changed({eqn: marks.scoped(eqn, note) for eqn, note in left if eqn})
+    changed = {eqn: marks.scoped(eqn, note) for eqn, note in left if eqn}
+    return program.with_changed(changed | _picked(program))
+
+
+def _picked(program: Program) -> dict[Eqn, Eqn]:
+    """Returns what stands for each gather of a label's logit from logits that stay whole."""
+    changed = {}
+    for eqn in filter(spellings.picks_one_a_row, program.eqns):
+        logits, site = eqn.invars[0], site_of(eqn)
+        wanted = site.is_plain and site.policy.recompute and program.past(logits).activation
+        if wanted and _jax.size_of(logits.aval) >= finding.MIN_LOGITS:
+            found = fragments.cut(program, [eqn], eqn.outvars)
+            if axes.has_static_shapes(found.jaxpr):
+                scope = found.scope("pick", _PICKED)
+                changed[eqn] = found.replaced(eqn.outvars, scope, functools.partial(_pick, found))
+    return changed
+
+
+def _pick(gather: Fragment, *arrays: Array) -> list[Any]:
+    bind = spellings.picking(gather.bind, gather.jaxpr.invars[:1])
+    return _jax.evaluate(gather.jaxpr, arrays, lambda eqn, args: bind(eqn, *args))
 
 
 def _chunked(program: Program, logits: Var) -> Program | str:

@@ -121,7 +121,7 @@ def _is_zero(atom: Atom, known: Mapping[Var, Eqn]) -> bool:
     return isinstance(atom, Literal) and not np.any(atom.val)
 
 
-def _picks_one_a_row(eqn: Eqn) -> bool:
+def picks_one_a_row(eqn: Eqn) -> bool:
     """Returns whether an op is a gather of one float from each row, in the order of the rows."""
     if eqn.primitive.name != "gather":
         return False
@@ -161,7 +161,7 @@ def picking(bind: axes.Bind, logits: Collection[Var]) -> axes.Bind:
         return _masked(dim, array.astype(jnp.promote_types(array.dtype, np.float32)), indices)
 
     def bound(eqn: Eqn, *arrays: Array, **changed: Any) -> list[Any]:
-        if not _picks_one_a_row(eqn) or eqn.invars[0] not in logits:
+        if not picks_one_a_row(eqn) or eqn.invars[0] not in logits:
             results = bind(eqn, *arrays, **changed)
             if eqn.primitive.name in ("add", "sub") and np.ndim(arrays[0]):
                 shifts[id(results[0])] = results[0], eqn, arrays

@@ -95,6 +95,15 @@ def repeated(q, k, v, *rest):
     return softmax_of(lambda s, *_: hide(s))(q, k, v, *rest)
 
 
+def on_a_grid(q, k, v, bias, lengths, masked=False):
+    q, k, v = (x[:, :12, 0].reshape(B, 3, 4, D) for x in (q, k, v))
+    s = jnp.einsum("bhwc,bijc->bhwij", q, k) / 3
+    if masked:
+        real = jnp.arange(3)[:, None] < lengths[:, None, None, None, None] - 7
+        s = hide(s + bias[0, :12, :12].reshape(3, 4, 3, 4), real)
+    return jnp.einsum("bhwij,bijc->bhwc", jax.nn.softmax(s, (3, 4)), v)
+
+
 def one_head(q, k, v):
     return jax.nn.softmax(hide(q @ k.T / 3)) @ v
 
@@ -127,7 +136,7 @@ steep.defjvps(lambda t, *_: 3 * t)
 
 CAUSAL = {"mask": "CAUSAL", "bias": None}
 NO_MASK = {"mask": "PADDING", "bias": None}  # The keys are padded to an even length.
-BY_EXAMPLE = {"bias": (B, 1, T + 1, T + 1), "bias_gradient": False}
+OFFSETS = {"mask": "PADDING", "bias": None, "sequences": 2}
 
 # name: (attention, what cuDNN is asked for)
 FOR_KERNELS = {
@@ -170,21 +179,82 @@ FOR_KERNELS = {
     ),
     "almost causal": (
         softmax_of(lambda s, *_: hide(s, causal() & (distance() != 7))),
-        {"mask": "CAUSAL", "bias": (1, 1, T + 1, T + 1)},
+        {"mask": "PADDING_CAUSAL", "bias": (1, 1, T + 1, T + 1)},
     ),
-    "padding": (softmax_of(lambda s, _, n: hide(s, right_padding(n))), BY_EXAMPLE),
-    "added padding": (softmax_of(lambda s, _, n: s - 1e9 * ~right_padding(n)), BY_EXAMPLE),
-    "lengths": (lambda q, k, v, _, n: dpa(q, k, v, query_seq_lengths=n), BY_EXAMPLE),
-    "segments": (softmax_of(segments), {"mask": "CAUSAL", **BY_EXAMPLE}),
+    "padding": (softmax_of(lambda s, _, n: hide(s, right_padding(n))), OFFSETS),
+    "added padding": (softmax_of(lambda s, _, n: s - 1e9 * ~right_padding(n)), OFFSETS),
+    "lengths": (lambda q, k, v, _, n: dpa(q, k, v, query_seq_lengths=n), NO_MASK),
+    "segments": (softmax_of(segments), {"mask": "PADDING_CAUSAL", "bias": None, "sequences": 3}),
     "bias": (
         softmax_of(lambda s, bias, _: hide((s + bias) / 2)),
-        {"mask": "CAUSAL", "bias": (1, H, T + 1, T + 1), "bias_gradient": True},
+        {"mask": "PADDING_CAUSAL", "bias": (1, H, T + 1, T + 1), "bias_gradient": True},
     ),
     "large bias": (
         softmax_of(lambda s, *_: hide(s + 64 + 0.7 * jnp.arange(T))),
-        {"mask": "CAUSAL", "bias_gradient": False},
+        {"mask": "PADDING_CAUSAL", "bias_gradient": False},
     ),
     "temperature": (softmax_of(lambda s, bias, _: hide(s * bias[:, :1, :1])), CAUSAL),
+    "padded temperature": (
+        softmax_of(lambda s, b, n: hide(s * b[:, :1, :1], causal() & left_padding(n))),
+        {"mask": "PADDING_CAUSAL", "bias": None},
+    ),
+    "shared bias, padded": (
+        softmax_of(lambda s, bias, n: s + (bias + hide(0.0, right_padding(n)))),
+        {"mask": "PADDING", "bias": (1, H, T + 1, T + 1), "bias_gradient": True},
+    ),
+    "bias, filled": (
+        softmax_of(lambda s, bias, n: s + hide(bias, right_padding(n))),
+        {"mask": "PADDING", "bias": (1, H, T + 1, T + 1), "bias_gradient": True},
+    ),
+    "steep bias, padded": (  # Its largest entries are on the padding, so it cannot stay shared.
+        softmax_of(lambda s, bias, n: hide(s + bias + 30.0 * jnp.arange(T), right_padding(n))),
+        {"bias": (B, H, T + 1, T + 1), "bias_gradient": True},
+    ),
+    "a bias that only looks like a mask": (
+        softmax_of(lambda s, _, n: s + jnp.cos(distance() * n[:, None, None, None])),
+        {"bias": (B, 1, T + 1, T + 1), "bias_gradient": False},
+    ),
+    "a mask for each head": (
+        softmax_of(lambda s, bias, _: hide(s, (bias > 0) | (distance() == 0))),
+        {"bias": (1, H, T + 1, T + 1), "bias_gradient": False},
+    ),
+    "head mask": (
+        between(lambda s, b, _: jnp.einsum("bhts,h->bhts", jax.nn.softmax(hide(s)), b[:, 0, 0])),
+        CAUSAL,
+    ),
+    "gated rows": (between(lambda s, b, _: jax.nn.softmax(s) / (2 + b[..., :1] ** 2)), NO_MASK),
+    "image": (on_a_grid, {"shapes": ((B, 12, 1, D),) * 2, "bias": None}),
+    "image, biased and padded": (
+        lambda q, k, v, b, n: on_a_grid(q, k, v, b, n, masked=True),
+        {"bias": (1, 1, 12, 12), "bias_gradient": True},
+    ),
+    "one array thrice": (
+        lambda q, _, __, *rest: softmax_of(lambda s, _, n: hide(s, left_padding(n)))(
+            q, q, q, *rest
+        ),
+        OFFSETS,
+    ),
+    "shared queries": (
+        lambda q, k, v, _, n: dpa(jnp.broadcast_to(q[0], q.shape), k, v, mask=left_padding(n)),
+        OFFSETS,
+    ),
+}
+
+# The signature of a user's kernel has no place for these.
+FOR_CUDNN = {
+    "soft cap": (softmax_of(lambda s, *_: hide(2 * jnp.tanh(s / 2))), {"capped": True}),
+    "soft cap in a window": (
+        softmax_of(lambda s, *_: hide(jnp.tanh(s) * 3, causal() & (distance() < 6))),
+        {"capped": True},
+    ),
+    "padded soft cap": (
+        softmax_of(lambda s, _, n: hide(2 * jnp.tanh(s / 2), causal() & left_padding(n))),
+        {"capped": True},
+    ),
+    "soft cap with holes": (
+        softmax_of(lambda s, _, n: hide(jnp.tanh(s), (distance() % 3 == 1) & left_padding(n))),
+        {"capped": True},
+    ),
 }
 
 # In each, some queries see no key.
@@ -192,6 +262,16 @@ FULLY_MASKED = {
     "one mask": softmax_of(lambda s, _, n: hide(s, causal() & left_padding(n))),
     "two fills": softmax_of(lambda s, _, n: hide(hide(s, fill=-1e9), left_padding(n))),
     "added": softmax_of(lambda s, _, n: hide(s, fill=-1e4) - 1e9 * ~left_padding(n)),
+    "absorbed": softmax_of(lambda s, _, n: s + hide(0.0, causal() & left_padding(n), -1e10)),
+    "absorbed with a bias": softmax_of(
+        lambda s, b, n: s + (b - 1e10 * ~(right_padding(n) & right_padding(n).mT))
+    ),
+    "not quite absorbed": softmax_of(lambda s, _, n: s - 2.0**24 * ~(causal() & left_padding(n))),
+    "bias after the mask": softmax_of(
+        lambda s, b, n: hide(s, causal() & left_padding(n), -1e4) + b
+    ),
+    "added twice": softmax_of(lambda s, _, n: s + (hide(0.0) + hide(0.0, left_padding(n)))),
+    "a whole example": softmax_of(lambda s, _, n: hide(s, right_padding(n - 9))),
     "mildly added": softmax_of(lambda s, _, n: s - 1e4 * ~(causal() & left_padding(n))),
     "zeros": between(lambda s, _, n: jax.nn.softmax(s, where=causal() & left_padding(n))),
     "constant": softmax_of(lambda s, *_: hide(s, distance() > 0)),
@@ -202,7 +282,7 @@ FULLY_MASKED = {
 
 # name: (attention, why no kernel takes it)
 FOR_BLOCKS = {
-    "soft cap": (softmax_of(lambda s, *_: hide(2 * jnp.tanh(s / 2))), "soft-caps"),
+    "cap and bias": (softmax_of(lambda s, b, _: hide(2 * jnp.tanh(s / 2) + b)), "soft-caps"),
     "cap after mask": (softmax_of(lambda s, *_: 2 * jnp.tanh(hide(s))), "soft-caps"),
     "mask by minimum": (
         softmax_of(lambda s, _, n: hide(jnp.minimum(s, hide(1e30, left_padding(n))))),

@@ -38,10 +38,10 @@ ROUTES = {
 
 
 @contextlib.contextmanager
-def small_blocks():
+def small_blocks(*card, counting=False):
     """Gives a toy several blocks of queries and of heads. Yields cuDNN's calls."""
-    sizes = mock.patch.multiple(blockwise, ROWS=4, _CPU_SCORES=128, _CPU_LOOPS=2)
-    with sizes, stand_in.cudnn_on_cpu() as calls:
+    sizes = mock.patch.multiple(blockwise, ROWS=4, _CPU_SCORES=128, _RANGES=2)
+    with sizes, stand_in.cudnn_on_cpu(*card, counting=counting) as calls:
         yield calls
 
 
@@ -75,13 +75,15 @@ def check_values(attend, route, asked=None):
     """Checks the result and the gradients, and what cuDNN was asked for."""
     policy, tolerance = ROUTES[route]
     fused = autoprec.autocast(policy)(attend)
-    with small_blocks() as calls:
+    with small_blocks(counting=True) as calls:
         assert [kind for kind, _ in notes(fused, *ARGS)] == ["fired"]
         got, want = (jax.jit(with_gradients(fn))(*ARGS) for fn in (fused, attend))
+        jax.effects_barrier()
     assert_close(got, want, tolerance)
     np.testing.assert_array_equal(np.isnan(got[0]), np.isnan(want[0]))
     if route == "cudnn" and asked:
-        assert asked.items() <= calls[-1].items()
+        [backward] = (call for call in calls if call["half"] == "backward")
+        assert asked.items() <= backward.items()
 
 
 def model(x, bias):
@@ -180,6 +182,10 @@ def pinned(q, k, v, *rest):
 SHARDED = {
     "causal": (cases.FOR_KERNELS["jax.nn"][0], cases.H),
     "grouped, padded and biased": (padded_and_biased, 2),
+    "packed": (cases.softmax_of(cases.segments), cases.H),
+    "left padding, added": (cases.FULLY_MASKED["absorbed"], cases.H),
+    "dropout": (cases.between(cases.dropout), cases.H),
+    "soft cap": (cases.FOR_CUDNN["padded soft cap"][0], cases.H),
     "one key head": (lambda q, k, v, *_: dpa(q, k, v, is_causal=True), 1),
     "by hand": (cases.softmax_of(lambda s, bias, _: cases.hide(s + bias)), cases.H),
     "pinned": (pinned, cases.H),
@@ -189,6 +195,8 @@ SHARDED = {
 def check_sharded(name, mode, route):
     """Shards the batch and the heads, and checks the values and that nothing is gathered."""
     (attend, heads), (policy, tolerance) = SHARDED[name], ROUTES[route]
+    if (name == "dropout" or (name, mode) == ("soft cap", "shard_map")) and route == "cudnn":
+        policy, route = autoprec.get_policy("bf16", attention="blockwise"), "blockwise"
     args = ARGS[0], ARGS[1][:, :, :heads], ARGS[2][:, :, :heads], *ARGS[3:]
     q = P("batch", None, "heads")
     kv = q if heads > 1 else P("batch")
@@ -200,7 +208,7 @@ def check_sharded(name, mode, route):
         jax.set_mesh(jax.make_mesh((2, 2), ("batch", "heads"), (kind,) * 2)),
     ):
         if mode == "shard_map":
-            fused = jax.shard_map(fused, in_specs=specs, out_specs=q)
+            fused, attend = (jax.shard_map(f, in_specs=specs, out_specs=q) for f in (fused, attend))
         args = list(map(jax.device_put, args, specs))
         assert [kind for kind, _ in notes(fused, *args)] == ["fired"]
         step = jax.jit(with_gradients(fused)).lower(*args).compile()
@@ -209,4 +217,4 @@ def check_sharded(name, mode, route):
         op in step.as_text() for op in ("all-gather", "all-to-all", "collective-permute")
     )
     if route == "cudnn":
-        assert calls[-1]["shapes"][0] == (cases.B // 2, cases.T + 1, cases.H // 2, cases.D)
+        assert calls[-1]["shapes"][0][:3] == (cases.B // 2, cases.T + 1, cases.H // 2)

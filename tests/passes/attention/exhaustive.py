@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.passes.attention import cases, checks
+from tests.passes.attention import cases, checks, real_batches
 
 every_route = pytest.mark.parametrize("route", checks.ROUTES)
 
@@ -15,9 +15,30 @@ def test_spelling(name, route):
 
 
 @every_route
+@pytest.mark.parametrize("name", cases.FOR_CUDNN)
+def test_soft_cap(name, route):
+    attend, asked = cases.FOR_CUDNN[name]
+    checks.check_values(attend, route, asked)
+
+
+@every_route
 @pytest.mark.parametrize("name", cases.FULLY_MASKED)
 def test_fully_masked_rows(name, route):
     checks.check_values(cases.FULLY_MASKED[name], route)
+
+
+@every_route
+@pytest.mark.parametrize("applied", real_batches.APPLIED)
+@pytest.mark.parametrize("mask", real_batches.MASKS)
+def test_real_batches(mask, applied, route):
+    real_batches.check(mask, applied, route)
+
+
+@pytest.mark.parametrize("passed", real_batches.PASSED)
+def test_a_passed_mask(passed):
+    model = real_batches.layers(passed, real_batches.MASKS["flax"], "chosen bias")
+    runs = real_batches.compare(model, "cudnn", ["packed"])["packed"]
+    assert {(call["mask"], call["bias"]) for call in runs} == {("PADDING_CAUSAL", None)}
 
 
 @pytest.mark.parametrize("name", cases.FOR_BLOCKS)

@@ -162,6 +162,10 @@ def capped(q, k, v):
     return jax.nn.softmax(jnp.tanh(q[:, :, 0] @ k[:, :, 0].mT)) @ v[:, :, 0]
 
 
+def sine(q, k, v):
+    return jax.nn.softmax(jnp.sin(q[:, :, 0] @ k[:, :, 0].mT)) @ v[:, :, 0]
+
+
 @pytest.mark.filterwarnings("ignore:No matmul ran in")
 @pytest.mark.parametrize(
     ("cast", "attend", "queries", "keys", "kind", "why"),
@@ -170,15 +174,11 @@ def capped(q, k, v):
         (under("auto", "fp8"), plain, 256, 256, "fired", "cuDNN on a GPU that has it"),
         (under("auto"), plain, 64, 64, "declined", "too small"),
         (under("cudnn"), plain, 1, 4096, "declined", "single query"),
-        (under("auto"), capped, 512, 512, "declined", "too short to gain from blocks"),
-        (
-            under("auto"),
-            capped,
-            2048,
-            2048,
-            "fired",
-            "blockwise, since cuDNN cannot take it: it soft-caps",
-        ),
+        (under("auto"), plain, 64, 1500, "fired", "cuDNN on a GPU that has it"),
+        (under("auto"), plain, 4, 2**15, "declined", 'attention="cudnn" or "blockwise" fuses it'),
+        (under("auto"), capped, 512, 512, "fired", "It gets a soft cap"),
+        (under("auto"), sine, 512, 512, "declined", "too short to gain from blocks"),
+        (under("auto"), sine, 2048, 2048, "fired", "cuDNN cannot take it: it applies sin"),
         (under("written"), plain, 256, 256, "declined", "the policy says"),
         (
             under("auto", autoprec.FP8(batched=True, min_size=16)),
@@ -196,6 +196,22 @@ def test_the_choice_and_its_reason(cast, attend, queries, keys, kind, why):
     [note] = notes(cast(attend), q, k, k)
     assert note[0] == kind
     assert why in note[1]
+
+
+def test_attention_that_stays_written_is_not_called_a_loss_head():
+    q, k = (jax.ShapeDtypeStruct((32, n, 6, 64), jnp.float32) for n in (64, 1500))
+    report = autoprec.explain(under("written")(plain))(q, k, k)
+    assert [line.name for line in report.declined] == ["attention"]
+
+
+@pytest.mark.parametrize("name", ["head mask", "gated rows", "image"])
+def test_more_than_the_plain_form_reaches_a_kernel(name):
+    [call] = kernel_calls(cases.FOR_KERNELS[name][0], *ARGS)
+    assert "mask" not in call and call["q"].shape[1] == call["k"].shape[1]
+
+
+def test_weights_that_are_copied_are_still_attention():
+    assert kernel_calls(between(lambda s, *_: jnp.array(jax.nn.softmax(s))), *ARGS)
 
 
 def test_without_recompute_nothing_is_fused_unasked():

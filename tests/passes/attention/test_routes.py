@@ -1,18 +1,21 @@
 """The numbers that each route gives. `exhaustive.py` has every combination."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import autoprec
+from autoprec._passes.attention import choice
 from tests.engine.transforms import under_a_loss_scale
 from tests.passes.attention import cases, checks, stand_in
 from tests.passes.attention.cases import dpa
 
 
 def test_blocks_that_skip_keys():
-    checks.check_values(cases.FOR_BLOCKS["soft cap"][0], "blockwise")
+    checks.check_values(cases.FOR_CUDNN["soft cap"][0], "blockwise")
 
 
 def test_blocks_of_grouped_heads_in_a_window():
@@ -55,11 +58,11 @@ def test_a_second_derivative_goes_around_cudnn():
     checks.assert_close(got, curvature(causal_loss), tolerance)
 
 
-def lowered(platform, attention="auto", width=64):
+def lowered(platform, attention="auto", width=64, length=1024):
     step = jax.grad(
         autoprec.autocast(autoprec.get_policy("bf16", attention=attention))(causal_loss)
     )
-    q = jax.ShapeDtypeStruct((4, 256, 2, width), jnp.float32)
+    q = jax.ShapeDtypeStruct((4, length, 2, width), jnp.float32)
     return jax.jit(step).trace(q).lower(lowering_platforms=(platform,)).as_text()
 
 
@@ -68,7 +71,24 @@ def test_the_platform_decides_when_the_program_is_lowered():
         on_gpu, on_tpu = lowered("cuda"), lowered("tpu")
     assert on_gpu.count("@__cudnn$fmha") == 2
     assert "cudnn" not in on_tpu.replace("test_routes", "")
-    assert "256x256" not in on_tpu
+    assert "1024x1024" not in on_tpu
+
+
+def test_without_cudnn_short_attention_is_cut_into_blocks_only_for_a_cpu():
+    """Elsewhere, blocks would move more bytes to save little."""
+    assert "stablehlo.while" not in lowered("tpu", length=256)
+    assert "256x256" not in lowered("cpu", length=256)
+    assert "256x256" not in lowered("tpu", "blockwise", length=256)
+
+
+def test_attention_that_is_not_cut_gives_the_same():
+    attend = cases.FOR_KERNELS["shared bias, padded"][0]
+    with mock.patch.object(choice, "_kernel_gains", lambda _: True):
+        fused = autoprec.autocast("bf16")(attend)
+        assert "whole elsewhere" in checks.notes(fused, *cases.ARGS)[0][1]
+        got = jax.jit(checks.with_gradients(fused))(*cases.ARGS)
+    jax.clear_caches()
+    checks.assert_close(got, checks.with_gradients(attend)(*cases.ARGS), 2**-6)
 
 
 @pytest.mark.parametrize(
