@@ -102,6 +102,7 @@ py_library(
             "tests/formats/test_h100.py",
             "tests/formats/test_torchao.py",
             "tests/kernels/test_h100.py",
+            "tests/passes/attention/test_h100.py",
             "tests/libraries/test_libraries.py",
         ],
     )

@@ -73,9 +73,10 @@ bench-lora: $(VENVS)/finetune/installed  ## Compile the Llama example's step for
 check-costs: $(VENVS)/bench/installed  ## Fail if an H100 compile misses a cost target (Linux)
 	JAX_PLATFORMS=cpu $(<D)/bin/python -m benchmarks.check_costs $(ARGS)
 
-test-h100: $(VENVS)/bench/installed  ## Check an H100 compile's rounding and FP8 kernels (Linux)
+test-h100: $(VENVS)/bench/installed  ## Check an H100 compile's rounding, FP8 and cuDNN (Linux)
 	JAX_PLATFORMS=cpu $(<D)/bin/python -m tests.training.h100_rounding
-	JAX_PLATFORMS=cpu $(<D)/bin/python -m pytest -q tests/formats/test_h100.py tests/kernels/test_h100.py $(ARGS)
+	JAX_PLATFORMS=cpu $(<D)/bin/python -m pytest -q tests/formats/test_h100.py tests/kernels/test_h100.py \
+		tests/passes/attention/test_h100.py $(ARGS)
 
 test-gpu: $(TIME_VENV)  ## Run the tests that need a GPU, then time it
 	$(TIME_PYTHON) -m pytest -q -rs tests/gpu $(ARGS)

@@ -2,37 +2,28 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
 
 import autoprec
 from tests.formats.test_h100 import matmul_flops
+from tests.passes.attention import on_cards
+from tests.passes.attention.on_cards import normal
 from tests.training import h100_rounding
 
 
-def normal(*shapes):
-    rng = np.random.default_rng(0)
-    return [jnp.asarray(rng.standard_normal(shape, np.float32)) for shape in shapes]
+def compare(fn, policy, args, tolerance, *batches):
+    """Checks a result and its gradients against float32's, and returns the compiled step.
 
-
-def compare(fn, policy, args, tolerance, *fixed):
-    """Checks a result and its gradients against float32's, and returns the compiled step."""
-
-    def with_gradients(fn):
-        def step(args, fixed):
-            out, pull_back = jax.vjp(lambda *args: fn(*args, *fixed), *args)
-            return out, *pull_back(
-                jnp.cos(jnp.arange(out.size, dtype=out.dtype)).reshape(out.shape)
-            )
-
-        return jax.jit(step)
-
-    with jax.default_matmul_precision("highest"):
-        expected = with_gradients(fn)(args, fixed)
-    step = with_gradients(autoprec.autocast(policy)(fn)).lower(args, fixed).compile()
-    for got, want in zip(step(args, fixed), expected, strict=True):
-        assert jnp.linalg.norm(got - want) < tolerance * jnp.linalg.norm(want)
+    Each of the `batches` is a list of further arguments.
+    """
+    plain, cast = map(on_cards.with_gradients, (fn, autoprec.autocast(policy)(fn)))
+    step = cast.lower(args, *(batches[0] if batches else ())).compile()
+    for batch in batches or [()]:
+        with jax.default_matmul_precision("highest"):
+            expected = plain(args, *batch)
+        for got, want in zip(step(args, *batch), expected, strict=True):
+            assert jnp.linalg.norm(got - want) < tolerance * jnp.linalg.norm(want)
     return step
 
 
@@ -71,58 +62,13 @@ def test_a_fully_masked_row_gives_what_the_written_attention_gives(route):
     compare(attend, policy, normal(*[(2, LENGTH, 8, 64)] * 3), 2**-6)
 
 
-PLACES = np.arange(LENGTH)
-DOCUMENTS = {  # Their numbers in two rows, which are 0 on padding
-    "right": np.array([[LENGTH - 1], [130]]) > PLACES,
-    "left": np.array([[1], [900]]) <= PLACES,
-    "one empty": np.array([[700], [0]]) > PLACES,
-    "packed": np.stack([PLACES // 100 + 1, (PLACES // 17 + 1) * (PLACES < 1000)]),
-    "holes": np.stack([PLACES % 7 > 0] * 2),
-}
-SCORES = {
-    "plain": lambda s: s,
-    "capped": lambda s: 3 * jnp.tanh(s / 3),
-    "biased": lambda s: (
-        s - jnp.abs(PLACES[:, None] - PLACES) * jnp.linspace(0, 0.01, 8)[:, None, None]
-    ),
-}
-
-
-@pytest.mark.parametrize("scores", SCORES)
-@pytest.mark.parametrize("reach", [None, LENGTH, 200])
-@pytest.mark.parametrize("batch", DOCUMENTS)
-@pytest.mark.parametrize(("heads", "width"), [(8, 64), (2, 40)])
-def test_lengths_offsets_and_soft_caps(heads, width, batch, reach, scores):
-    def attend(q, k, v, ids):
-        k, v = (jnp.repeat(x, 8 // heads, 2) for x in (k, v))
-        visible = (ids[:, None] > 0) & ((ids[:, :, None] == ids[:, None]) | (batch != "packed"))
-        if reach:
-            visible &= jnp.tri(LENGTH, dtype=bool) & ~jnp.tri(LENGTH, k=-reach, dtype=bool)
-        s = SCORES[scores](jnp.einsum("bthd,bshd->bhts", q, k) / 8)
-        return jnp.einsum(
-            "bhts,bshd->bthd", jax.nn.softmax(jnp.where(visible[:, None], s, -1e30)), v
-        )
-
-    args = normal((2, LENGTH, 8, width), *[(2, LENGTH, heads, width)] * 2)
-    compare(attend, "bf16", args, 2**-6, jnp.int32(DOCUMENTS[batch]))
-
-
-@pytest.mark.parametrize("keys", [192, 200, 256])
-def test_a_learned_bias_with_padding_and_very_low_scores(keys):
-    def attend(q, k, v, bias, real):
-        q, k = (x.at[..., 0].set(size) for x, size in ((q, 32), (k, -32)))  # All scores lose 128.
-        return jax.nn.dot_product_attention(q, k, v, bias, real[:, None, None])
-
-    args = normal(*[(4, keys, 8, 64)] * 3, (1, 8, keys, keys))
-    for real in (np.arange(keys) < keys - 9, np.arange(keys) % 5 > 0):
-        compare(attend, "bf16", args, 2**-5, jnp.stack([real] * 4))  # The bias is rounded too.
-
-
-def test_more_examples_than_one_launch_takes():
-    args = normal(*[(66_000, 16, 1, 8)] * 3)
-    compare(
-        jax.nn.dot_product_attention, autoprec.get_policy("bf16", attention="cudnn"), args, 2**-6
-    )
+@pytest.mark.parametrize("name", on_cards.CASES)
+def test_lengths_offsets_biases_and_soft_caps(name, capability):
+    if capability < 8 or ("capped" in name and int(capability) not in (9, 10)):
+        pytest.skip("cuDNN cannot do that on this GPU")
+    attend, arrays, batches = on_cards.CASES[name]()
+    policy = autoprec.get_policy("bf16", attention="cudnn")
+    compare(attend, policy, arrays, 2**-6, *([batch] for batch in batches))
 
 
 def test_dropout_keeps_its_bits():
@@ -131,7 +77,7 @@ def test_dropout_keeps_its_bits():
         weights *= jax.random.bernoulli(key, 0.5, weights.shape) * 2
         return jnp.einsum("bhts,bshd->bthd", weights, v)
 
-    compare(attend, "bf16", normal(*[(2, LENGTH, 8, 64)] * 3), 2**-6, jax.random.key(0))
+    compare(attend, "bf16", normal(*[(2, LENGTH, 8, 64)] * 3), 2**-6, [jax.random.key(0)])
 
 
 def test_a_chunked_head_agrees_with_float32_and_never_holds_its_logits():

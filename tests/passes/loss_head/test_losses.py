@@ -236,3 +236,13 @@ def test_a_wide_layer_with_a_norm_is_no_head():
         return (jax.nn.standardize(h) @ w.T).sum(), spread
 
     assert matmuls(jax.jit(in_block(layer)).lower(X, W, Y)) == 2
+
+
+def test_logits_that_stay_whole_get_no_scatter():
+    def loss(x, w, y):
+        return jnp.take_along_axis(jax.nn.log_softmax(x @ w), y[..., None], -1)
+
+    whole = autoprec.autocast(autoprec.get_policy("bf16", chunk_logits=False))(loss)
+    lowered = check(whole, loss, (X, W, np.where(np.arange(TIME) == 3, -1, Y)))
+    assert holds_logits(lowered) and "scatter" not in lowered.as_text()
+    assert "scatter" in jax.jit(with_grads(loss)).lower(X, W, Y).as_text()
