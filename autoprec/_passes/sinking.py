@@ -31,7 +31,9 @@ def sink_masks(closed: AnyJaxpr, skips: Callable[[Eqn], Any]) -> AnyJaxpr:
     constants, makers = dict(zip(jaxpr.constvars, consts, strict=True)), _jax.makers(jaxpr)
     changed: dict[Eqn, Eqn] = {}
     traced: dict[Any, AnyJaxpr] = {}
-    known = {var: x for var, value in constants.items() if (x := _pattern(value)) is not None}
+    known = {
+        var: x for var, given in constants.items() if (x := _jax.known_array(given)) is not None
+    }
     unknown = [*jaxpr.invars, *(constants.keys() - known)]
     varying = _jax.downstream(jaxpr.eqns, unknown)
     recipe_of = functools.cache(functools.partial(_recipe, jaxpr, makers, known, varying))
@@ -94,7 +96,7 @@ def _recipe(
         if eqn and _is_cheap(eqn) and (size_of(var.aval) >= plane or var not in varying):
             pending += _jax.variables(eqn.invars) if eqn not in eqns else []
             eqns.add(eqn)
-        elif var in constants:
+        elif var in constants and _is_pattern(constants[var]):
             known[var] = constants[var]
         else:
             inputs[var] = None
@@ -147,9 +149,7 @@ def _sizes(atom: Any) -> list[int]:
     return [n for n in getattr(atom.aval, "shape", ()) if type(n) is int and n > 1][-2:]
 
 
-def _pattern(constant: Any) -> Any:
-    """Returns a constant's value if it may be part of a mask. A frozen weight has many values."""
-    array = _jax.known_array(constant)
-    if array is None or array.ndim > 2 + sum(n == 1 for n in array.shape):
-        return None
-    return array if len(np.unique(array.ravel()[:: array.size // 64 + 1])) <= 2 else None
+def _is_pattern(array: Array) -> bool:
+    """Returns whether a constant may be part of a mask. A frozen weight has many values."""
+    sample = _jax.elsewhere(lambda: np.asarray(array.ravel()[:: array.size // 64 + 1]))
+    return len(np.unique(sample)) <= 2

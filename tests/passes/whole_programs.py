@@ -8,6 +8,7 @@ python -m tests.passes.whole_programs 0 2000    # Runs these seeds, and prints t
 
 import contextlib
 import functools
+import math
 import random
 import sys
 from unittest import mock
@@ -20,7 +21,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 import autoprec
-from autoprec._passes.attention import plan
+from autoprec._passes.attention import choice
 from autoprec._passes.loss_head import cuts, finding
 from tests.engine.transforms import under_a_loss_scale
 from tests.passes import programs
@@ -28,12 +29,16 @@ from tests.passes import programs
 BATCH, TIME, WIDTH, VOCAB, EXPERTS = 2, 24, programs.WIDTH, 136, 6
 
 
+def has_8_of_each(roles):
+    return min(math.prod(axis.size for axis in axes) for axes in (roles.rows, roles.keys)) >= 8
+
+
 @contextlib.contextmanager
 def low_thresholds():
     with (
         mock.patch.multiple(finding, MIN_CLASSES=64, MIN_LOGITS=4096),
         mock.patch.multiple(cuts, MIN_ROWS=4),
-        mock.patch.multiple(plan, SHORTEST=8, FEWEST_SCORES=64, LONG=8),
+        mock.patch.multiple(choice, _kernel_gains=has_8_of_each, _blocks_gain=has_8_of_each),
     ):
         yield
 
