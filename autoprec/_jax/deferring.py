@@ -18,6 +18,7 @@ from jax._src.interpreters import partial_eval as pe
 import autoprec._jax.jaxprs as jaxprs
 from autoprec._jax.hardware import lowering_hardware
 from autoprec._jax.jaxprs import evaluate, nonzero, trace, without_dead_code
+from autoprec._jax.lowering import lenient
 from autoprec._jax.ops import compile_when_eager
 from autoprec._jax.partitioning import with_some_devices
 from autoprec._jax.types import AnyJaxpr, Array, Aval, Eqn, Jaxpr, Primitive, Some, is_inexact
@@ -172,7 +173,7 @@ def _lower(platform: str | None, ctx: Any, *operands: Any, call: Deferred) -> An
             return call.lowered(lowering_hardware(platform, ctx), *args)
         return evaluate(without_dead_code(trace(call.plain, [*map(jax.typeof, args)])), args)
 
-    with jax.check_tracer_leaks(False):  # JAX's own lowering of cuDNN fails this check.
+    with lenient(), jax.check_tracer_leaks(False):  # JAX's own lowering of cuDNN fails this check.
         return mlir.lower_fun(run)(with_some_devices(ctx), *operands)
 
 

@@ -1,7 +1,8 @@
 """Constants that a pass reads by value, and values typed for a mesh."""
 
 import concurrent.futures
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,13 +20,24 @@ def evaluate_now(fn: Callable[[], Any]) -> Any:
     return elsewhere(lambda: jax.device_get(jax.jit(fn)()))
 
 
+@contextlib.contextmanager
+def lenient() -> Iterator[None]:
+    """Turns off the checks that a user may ask for of their own code, while ours is traced."""
+    with (
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.debug_key_reuse(False),
+    ):
+        yield
+
+
 def elsewhere(fn: Callable[[], Any]) -> Any:
     """Returns `fn()`, outside of every trace, mesh and autocast block."""
     x64 = jax.config.jax_enable_x64
 
     def run() -> Any:  # A new thread has none of those. What it runs is not the user's program.
         checks = jax.debug_infs(False), jax.debug_nans(False), jax.no_execution(False)
-        with jax.enable_x64(x64), checks[0], checks[1], checks[2]:
+        with jax.enable_x64(x64), checks[0], checks[1], checks[2], lenient():
             return fn()
 
     with concurrent.futures.ThreadPoolExecutor(1) as pool:

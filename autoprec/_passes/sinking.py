@@ -31,9 +31,8 @@ def sink_masks(closed: AnyJaxpr, skips: Callable[[Eqn], Any]) -> AnyJaxpr:
     constants, makers = dict(zip(jaxpr.constvars, consts, strict=True)), _jax.makers(jaxpr)
     changed: dict[Eqn, Eqn] = {}
     traced: dict[Any, AnyJaxpr] = {}
-    known = {
-        var: x for var, given in constants.items() if (x := _jax.known_array(given)) is not None
-    }
+    values = {var: _jax.known_array(x) for var, x in constants.items()}
+    known = {var: x for var, x in values.items() if x is not None}
     unknown = [*jaxpr.invars, *(constants.keys() - known)]
     varying = _jax.downstream(jaxpr.eqns, unknown)
     recipe_of = functools.cache(functools.partial(_recipe, jaxpr, makers, known, varying))

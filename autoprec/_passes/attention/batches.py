@@ -13,7 +13,7 @@ from autoprec._jax import Array
 from autoprec._passes.attention.band import Reach
 from autoprec._passes.attention.kernel import Kernel
 from autoprec._passes.attention.masks import Masks, Rows
-from autoprec._policy.dtypes import F32, FP16
+from autoprec._policy.dtypes import F32, FP16, FP16_MAX
 
 _HUGE = 2**30  # Stands for any score from this size on, and for NaN.
 
@@ -21,6 +21,12 @@ _HUGE = 2**30  # Stands for any score from this size on, and for NaN.
 def hiding_number(dtype: np.dtype) -> float:
     """Returns what a kernel adds to a hidden score, where the program may have replaced it."""
     return -(2.0**15 if dtype == FP16 else 2.0**40)
+
+
+def narrowed(bias: Array, dtype: np.dtype) -> Array:
+    """Returns a shifted bias for a kernel. What is above 0 or not a number is on a hidden key."""
+    lowest = hiding_number(dtype)
+    return jnp.where((bias > lowest) & (bias < 1), bias, lowest).astype(dtype)
 
 
 def is_covered(kernel: Kernel, masks: Masks, reach: Reach) -> bool:
@@ -38,7 +44,7 @@ class Batch:
         masks: The masks and biases.
         operands: The queries, keys and values.
         covered: Whether the kernel's options hide all that the masks do.
-        bare: Whether there is no bias either.
+        bare: Whether they say it all, so that no row needs a check.
         rows: Otherwise, what each query sees.
     """
 
@@ -46,7 +52,8 @@ class Batch:
         self._kernel, self._xs, self.masks = kernel, xs, masks
         self.operands = kernel.operands(xs)
         self.covered = is_covered(kernel, masks, reach)
-        self.bare = self.covered and not masks.biases
+        self._may_overflow = kernel.dtype == FP16 and bool(kernel.factors)
+        self.bare = self.covered and not masks.biases and not self._may_overflow
         if not self.bare:
             self.rows = Rows(*map(kernel.by_row, masks.rows(xs, {})))
 
@@ -67,6 +74,9 @@ class Batch:
             hidden_by_array: Whether the kernel gets a mask or a bias, and so only lowers scores.
         """
         rows, unfit = self.rows, ~(self.rows.ordinary | self.flat)
+        if self._may_overflow:  # A learned scale goes into the queries, which are then clipped.
+            q = self._kernel.prepared(self.operands, self._xs)[0]
+            unfit |= (jnp.abs(q).max(-1) >= FP16_MAX).mT
         needed = hidden_by_array
         if self.masks.may_absorb and needed is not True:
             needed |= ~_jax.everywhere(~self.absorbed)
@@ -90,7 +100,8 @@ class Batch:
 
         16 bits are exact enough only near 0, so that is where a row's largest visible bias must go.
         """
-        shift = lax.stop_gradient(self.bias(reach, self._xs)).max(-1)
+        bias = lax.stop_gradient(self.bias(reach, self._xs))
+        shift = jnp.where(bias < jnp.inf, bias, -jnp.inf).max(-1)
         shift = jnp.where(jnp.isfinite(shift), shift, 0)
         near = self.rows.top >= shift - 2.0**-3 / float(jnp.finfo(self._kernel.dtype).eps)
         return shift, near | ~self.rows.ordinary

@@ -41,13 +41,16 @@ def counted(eqn: Eqn) -> AnyJaxpr | None:
         return None
     [key], [out], shape = eqn.invars, eqn.outvars, eqn.params["shape"]
 
+    @_jax.lenient()
     def draw(keys: Array) -> list[Array]:
         words = (lax.index_in_dim(jax.random.key_data(keys), i, -1, False) for i in (0, 1))
         halves = [lax.expand_dims(x, range(key.aval.ndim, out.aval.ndim)) for x in words]
         high, low = _places(out.aval, shape)
         if _is_partitionable(eqn):
             one, other = _hashed(*halves, high, low)
-            return [(one ^ other).astype(out.aval.dtype)]
+            if (dtype := out.aval.dtype).itemsize == 8:
+                return [one.astype(dtype) << dtype.type(32) | other.astype(dtype)]
+            return [(one ^ other).astype(dtype)]
         # The older generator hashes a place in the first half together with one in the second.
         size = math.prod(shape)
         half = np.uint32(-(-size // 2))
@@ -58,6 +61,25 @@ def counted(eqn: Eqn) -> AnyJaxpr | None:
     return _jax.trace(draw, [key.aval])
 
 
+def on_key_data(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    """Returns a jaxpr that takes `data_of` its keys, so that both passes may read them."""
+    inputs, eqns = list(jaxpr.invars), list(jaxpr.eqns)
+    for i, key in enumerate(jaxpr.invars):
+        if jax.dtypes.issubdtype(key.aval.dtype, jax.dtypes.prng_key):
+            [data] = _jax.trace(lambda x: [data_of(x)], [key.aval]).out_avals
+            [eqn] = _jax.flat(
+                lambda x: [jax.random.wrap_key_data(x, impl="threefry2x32")], [data]
+            ).eqns
+            inputs[i] = eqn.invars[0]
+            eqns.insert(0, eqn.replace(outvars=[key], source_info=jaxpr.eqns[0].source_info))
+    return _jax.assemble(inputs, jaxpr.outvars, eqns)
+
+
+def data_of(array: Array) -> Array:
+    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(array) if is_key else array
+
+
 def _is_counted(eqn: Eqn) -> bool:
     if eqn.primitive.name != _BITS or len(eqn.outvars) != 1:
         return False
@@ -65,7 +87,7 @@ def _is_counted(eqn: Eqn) -> bool:
     if str(eqn.invars[0].aval.dtype) != "key<fry>" or not all(type(n) is int for n in shape):
         return False
     if _is_partitionable(eqn):
-        return width <= 32 and max(shape, default=1) < 2**31
+        return max(shape, default=1) < 2**31
     return width == 32 and math.prod(shape) < 2**32 - 1
 
 
@@ -93,4 +115,6 @@ def _places(aval: Any, shape: Sequence[int]) -> tuple[Array, Array]:
 
 
 def _hashed(*words: Array) -> list[Array]:
-    return threefry2x32_p.bind(*_jax.varying_alike(*jnp.broadcast_arrays(*words)))
+    first, *rest = _jax.varying_alike(*jnp.broadcast_arrays(*words))
+    # Under shard_map, JAX does not say that the results vary as the operands do.
+    return [*_jax.varying_alike(first, *threefry2x32_p.bind(first, *rest))[1:]]

@@ -14,7 +14,7 @@ from autoprec._passes.attention import band
 from autoprec._passes.attention.masks import Masks
 from autoprec._passes.attention.roles import Roles, Side
 from autoprec._passes.attention.softmax import Softmax
-from autoprec._policy.dtypes import F32
+from autoprec._policy.dtypes import F32, FP16, FP16_MAX
 
 TILE = 128  # How many queries a kernel takes at a time.
 
@@ -68,7 +68,8 @@ class Kernel:
     def operands(self, xs: Sequence[Array]) -> list[jax.Array]:
         """Returns the queries, keys and values, merely moved and cast."""
         pairs = enumerate(self.roles.operands)
-        return [self._arranged(side, i, xs).astype(self.dtype) for i, side in pairs]
+        found = [self._arranged(side, i, xs).astype(self.dtype) for i, side in pairs]
+        return [*_jax.varying_alike(*found, *xs)[:3]]  # Each device may have a mask of its own.
 
     def as_operands(self, grads: Some) -> list[jax.Array | None]:
         """Returns gradients for `operands` that give their inputs these gradients."""
@@ -79,7 +80,9 @@ class Kernel:
                 continue
             xs = [grads.get(n) for n in range(len(self.roles.open.invars))]
             x = self._arranged(self.roles.operands[i], i, xs)
-            found.append((x / (x.size // grads[position].size)).astype(self.dtype))
+            copies = self.roles.result.aval.mat.varying - jax.typeof(x).mat.varying
+            repeats = x.size // grads[position].size * jax.lax.axis_size(tuple(copies))
+            found.append((x / repeats).astype(self.dtype))
         return found
 
     def prepared(self, operands: Sequence[Array], xs: Sequence[Array]) -> list[jax.Array]:
@@ -87,6 +90,7 @@ class Kernel:
         q, k, v = operands
         for side, power in self.factors:
             q = q.astype(F32) * self._arranged(side, 0, xs).astype(F32) ** power
+            q = jnp.clip(q, -FP16_MAX, FP16_MAX) if self.dtype == FP16 else q
         return [padded(x.astype(self.dtype), {-1: self.width}) for x in (q, k, v)]
 
     def by_row(self, x: jax.Array) -> jax.Array:

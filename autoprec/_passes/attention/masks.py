@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Collection, Sequence
@@ -13,10 +14,10 @@ import numpy as np
 from jax import lax
 
 from autoprec import _jax
-from autoprec._facts.layouts import Axis, Block, take
+from autoprec._facts.layouts import Axis, Block, Span, take
 from autoprec._jax import Array
 from autoprec._passes.attention import band
-from autoprec._passes.attention.roles import Roles, Side
+from autoprec._passes.attention.roles import Examples, Roles, Side
 from autoprec._passes.attention.softmax import Softmax
 from autoprec._passes.attention.terms import MASKED, Term
 from autoprec._policy import safety
@@ -144,7 +145,8 @@ class Masks:
         top, ordinary = jnp.zeros(first.shape, F32), first < end
         if offsets := hiders + biases:
             top = jnp.where(seen, sum(offsets), -jnp.inf).max(-1)
-            small = (x.max(-1) < _ORDINARY / len(offsets) for x in offsets)
+            kept = self._unreplaced(xs, block)
+            small = (x.max(-1) < _ORDINARY / len(offsets) for x in kept)
             ordinary = functools.reduce(operator.and_, small, top > -_ORDINARY)
         replaced, room = self._dead(xs, block, biases)
         found = Rows(first, end, solid, top, ordinary, replaced, jnp.where(replaced, 0, room))
@@ -171,6 +173,34 @@ class Masks:
     def _first_mask(self) -> int:
         kinds = [term.kind for term in self._terms]
         return kinds.index("mask") if "mask" in kinds else len(kinds)
+
+    def _unreplaced(self, xs: Any, block: Block) -> list[jax.Array]:
+        """Returns what each bias adds, and 0 where a later mask replaces the sum."""
+        found: list[jax.Array] = []
+        for term in self._terms:
+            values = self._read(term, xs, block)
+            if term.kind == "mask":
+                found = [jnp.where(term.hides(values), 0, x) for x in found]
+            found += [term.offset(values)] * (term.kind == "bias")
+        return found
+
+    def probed_window(self) -> int | None:
+        """Returns how far back the last query sees, if one integer input counts the positions."""
+        roles, inputs = self._roles, self._roles.open.invars
+        read = set().union(*(roles.inputs_of(term.atom) for term in self.hiding))
+        counting = [i for i in read if inputs[i].aval.dtype.kind == "i" and inputs[i].aval.shape]
+
+        def first_key(counted: int, others: int) -> jax.Array:
+            xs = Examples(jnp.full(x.aval.shape, others).astype(x.aval.dtype) for x in inputs)
+            long = int(np.argmax(shape := xs[counted].shape))
+            xs[counted] = lax.broadcasted_iota(xs[counted].dtype, shape, long)
+            seen = self.seen(xs, {roles.queries: Span(roles.queries.size - 1, 1)})
+            return jnp.where(seen, self._place(), self._keys).min()
+
+        # The other inputs should hide nothing: they are flags, document numbers or lengths.
+        trials = list(itertools.product(counting, (1, self._keys)))
+        firsts = _jax.evaluate_now(lambda: [first_key(*x) for x in trials]) if trials else []
+        return next((self._keys - 1 - int(x) for x in firsts if 0 < x < self._keys - 1), None)
 
     def _dead(self, xs: Any, block: Block, biases: Sequence[Array]) -> tuple[Array, Array]:
         """Returns `Rows.replaced` and `Rows.room`."""

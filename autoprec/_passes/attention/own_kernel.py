@@ -10,7 +10,7 @@ from jax import lax
 
 from autoprec import _jax
 from autoprec._jax import Array, Hardware, Some, choose
-from autoprec._passes.attention.batches import Batch, hiding_number
+from autoprec._passes.attention.batches import Batch, narrowed
 from autoprec._passes.attention.kernel import Kernel
 from autoprec._passes.attention.routes import Moving, Route
 
@@ -89,7 +89,7 @@ def _masks(kernel: Kernel, batch: Batch, xs: Any) -> tuple[tuple[Any, Any], Any]
         ]
     if bias is not None:
         shift = lax.stop_gradient(jnp.where(jnp.isfinite(shift), shift, 0))[..., None]
-        bias = jnp.maximum(bias - shift, hiding_number(kernel.dtype)).astype(kernel.dtype)
+        bias = narrowed(bias - shift, kernel.dtype)
     return (bias, mask), safe
 
 

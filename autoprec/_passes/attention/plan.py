@@ -23,7 +23,7 @@ from autoprec._policy import safety
 from autoprec._policy.dtypes import F32
 from autoprec._policy.policy import Policy
 
-_HELD = ". Its random bits are held whole: only JAX's default generator can make a block's alone"
+_HELD = ". Its random bits are held whole: their generator cannot make a block's alone"
 _DUPLICATE = marks.note("duplicate", "attention", "")
 
 
@@ -130,6 +130,7 @@ def _plan(
     if policy.attention == "written" or not axes.has_static_shapes(fragment.jaxpr):
         return _written(policy, "its shapes are symbolic or empty")
     jaxpr = _jax.split_closed(_jax.inlined(fragment.jaxpr, _spelt_out))[0]
+    jaxpr = draws.on_key_data(jaxpr)
     fragment = fragment.with_jaxpr(jaxpr)
     reads = fragments.operand_dtypes(fragment)
     jaxpr, sources = with_own_operands(jaxpr)
@@ -164,7 +165,7 @@ def _plan(
         given = [
             x if read is None else cast(x, read) for x, read in zip(arrays, reads, strict=True)
         ]
-        xs = [given[i] for i in sources if i not in values]
+        xs = [draws.data_of(given[i]) for i in sources if i not in values]
         [out] = routes.attend(chosen.route, xs)
         return [pinned(gated(xs, out) if gated else out)]
 

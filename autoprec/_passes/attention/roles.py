@@ -164,6 +164,10 @@ def with_own_operands(jaxpr: AnyJaxpr) -> tuple[AnyJaxpr, list[int]]:
     return _jax.assemble([inputs[i] for i in kept], jaxpr.outvars, eqns), [sources[i] for i in kept]
 
 
+class Examples(list[Array]):
+    """Inputs that are made up, on one device, to see what a mask does with them."""
+
+
 class Side:
     """A value that meets the scores, without its repeats.
 
@@ -188,12 +192,12 @@ class Side:
     ) -> jax.Array:
         """Returns a block with one dimension for each axis in `order`, of size 1 if it repeats.
 
-        For a constant under `_jax.evaluate_now`, pass None as the inputs `xs`.
+        Under `_jax.evaluate_now`, pass `Examples` as the inputs `xs`, or None for a constant.
         """
         plan = self.plan
-        if xs is None:
+        if xs is None or isinstance(xs, Examples):
             plan = self._planned(_jax.without_mesh(self._jaxpr))
-            xs = [None] * len(self._jaxpr.in_avals)
+            xs = xs or [None] * len(self._jaxpr.in_avals)
         block = {**block, **{a: Span(0, 1) for a in self.axes if a not in self.varying}}
         [array] = plan(xs, block, self._bind)
         held = [axis for axis in self.axes if axis in self.varying]

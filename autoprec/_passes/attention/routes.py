@@ -38,6 +38,10 @@ class Route:
     backward: Callable[..., Some]
     unsaved: Callable[[Moving], list[Array]] = lambda _: []
 
+    def __post_init__(self) -> None:
+        for name in ("plain", "forward", "backward"):
+            object.__setattr__(self, name, _jax.lenient()(getattr(self, name)))
+
 
 def attend(route: Route, xs: Sequence[Array], moving: Moving = ()) -> list[Array]:
     """Returns the result, and then what a gradient for the `moving` inputs needs.

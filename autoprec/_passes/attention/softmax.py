@@ -9,13 +9,14 @@ import math
 from typing import Any, NamedTuple
 
 from autoprec._facts.layouts import Layout, axes_of
-from autoprec._jax import Atom, Eqn
+from autoprec._jax import Atom, Eqn, Var
 from autoprec._passes.attention import terms
 from autoprec._passes.attention.roles import Roles, Side
 from autoprec._passes.attention.terms import MASKED, Term
 from autoprec._policy import safety
 from autoprec._policy.dtypes import CASTABLE
 
+_FAR = 1e8
 MOVES = safety.LABEL | safety.RESHAPES
 
 
@@ -111,6 +112,7 @@ class _RoleReader:
         self.roles = roles
         # The masks that also set hidden keys to zero, which shows in a row that sees none.
         self.zeroed: list[tuple[str, Term]] = []
+        self.clipped = False
         self.gates: list[tuple[Eqn, Term]] = []
         self.nodes = {roles.first.outvars[0]: Node("logits", Logits())}
 
@@ -184,6 +186,11 @@ class _RoleReader:
                 term = terms.of(roles, "factor", sides[0], layout, 1.0 if name == "mul" else -1.0)
                 if scaled := self._scaled(logits, term, out):
                     return Node(role, scaled)
+            case ("max" | "min", "logits", None) | ("max" | "min", None, "logits"):
+                # A clip that far out changes no visible score, and hidden ones stay hidden.
+                if (self.number(sides[0], layout) or 0) * (1 if name == "min" else -1) >= _FAR:
+                    self.clipped = True
+                    return node
             case "tanh", "logits" if logits == Logits(logits.scale):
                 return Node(role, Logits(capped=logits.scale))
         if per_row and name != "dot_general":
@@ -205,12 +212,19 @@ class _RoleReader:
             return Node(role, dataclasses.replace(logits, terms=(*logits.terms, mask)))
         if role not in ("exp", "weights") or mask.number != 0:
             return Node("unknown")
-        if any(term._replace(number=0) == mask for term in logits.terms):
+        hiding = (x._replace(kind="mask", number=0) for x in logits.terms if "mask" in x.kind)
+        if mask in hiding and not self.gates:
             self.zeroed.append((role, mask))
             return node
         return Node(role, logits, "changed") if role == "weights" else Node("unknown")
 
     def _gated(self, eqn: Eqn, weights: Node, term: Term) -> Node:
+        cast = self.roles.makers.get(term.atom) if isinstance(term.atom, Var) else None
+        finite = all(math.isfinite(x.number) for x in weights.logits.terms)
+        if cast and safety.kind_of(cast) == safety.CAST and cast.invars[0].aval.dtype == bool:
+            mask = terms.of(self.roles, "mask", cast.invars[0], term.layout, 0)
+            if term.number > 0 and finite and self._varies_by_key(term):
+                return self._selected(weights, mask)
         if self._varies_by_key(term):
             return weights._replace(tag="changed")
         self.gates.append((eqn, term))
@@ -220,6 +234,8 @@ class _RoleReader:
         return not Side(self.roles, term.atom, term.layout).varying.isdisjoint(self.roles.keys)
 
     def _scaled(self, logits: Logits, term: Term, out: Any) -> Logits | None:
+        if self.clipped:
+            return None
         shifts = (*logits.shifts, Node("scaled", tag=out)) if logits.shifts else ()
         number = self.number(term.atom, term.layout)
         if number is None:

@@ -113,9 +113,22 @@ def segments(s, _, lengths):
     return hide(s, causal() & (ids[:, :, None] == ids[:, None])[:, None])
 
 
+def twice_masked(weigh):
+    return between(lambda s, _, lengths: weigh(s, causal() & left_padding(lengths)))
+
+
+def by_positions(s, _, lengths):
+    positions = jnp.cumsum(left_padding(lengths), -1)
+    return hide(s, causal() & left_padding(lengths) & (positions > positions.mT - 4))
+
+
 def dropout(s, *_):
     keep = jax.random.bernoulli(jax.random.key(0), 0.7, s.shape)
     return jnp.where(keep, jax.nn.softmax(hide(s)) / 0.7, 0)
+
+
+def divided_then_zeroed(s, mask):
+    return hide(jax.nn.softmax(hide(s, mask)) / mask.sum(-1, keepdims=True), mask, 0)
 
 
 def top_k(s, *_):
@@ -207,7 +220,9 @@ FOR_KERNELS = {
         {"mask": "PADDING", "bias": (1, H, T + 1, T + 1), "bias_gradient": True},
     ),
     "steep bias, padded": (  # Its largest entries are on the padding, so it cannot stay shared.
-        softmax_of(lambda s, bias, n: hide(s + bias + 30.0 * jnp.arange(T), right_padding(n))),
+        softmax_of(
+            lambda s, bias, n: hide(s + bias + 30.0 * (jnp.arange(T) > 8), right_padding(n))
+        ),
         {"bias": (B, H, T + 1, T + 1), "bias_gradient": True},
     ),
     "a bias that only looks like a mask": (
@@ -218,6 +233,27 @@ FOR_KERNELS = {
         softmax_of(lambda s, bias, _: hide(s, (bias > 0) | (distance() == 0))),
         {"bias": (1, H, T + 1, T + 1), "bias_gradient": False},
     ),
+    "infinite under its mask": (
+        softmax_of(lambda s, b, _: hide(s + b + 1 / jnp.abs(distance()), distance() != 0)),
+        {"bias": (1, H, T + 1, T + 1)},
+    ),
+    "not a number on the padding": (
+        twice_masked(lambda s, m: jax.nn.softmax(hide(s + hide(BIAS, m, jnp.nan), m))),
+        {"bias_gradient": False},
+    ),
+    "clipped": (
+        softmax_of(lambda s, _, n: jnp.clip(s - 1e10 * ~(causal() & left_padding(n)), -1e8, 1e8)),
+        {"mask": "PADDING_CAUSAL", "bias": None},
+    ),
+    "masked again by a product": (
+        twice_masked(lambda s, m: jax.nn.softmax(hide(s, m)) * m),
+        {"mask": "PADDING_CAUSAL", "bias": None},
+    ),
+    "added, then zeroed": (
+        twice_masked(lambda s, m: hide(jax.nn.softmax(s + hide(0.0, m)), m, 0)),
+        {"mask": "PADDING_CAUSAL", "bias": None},
+    ),
+    "a window of positions": (softmax_of(by_positions), {"window": 4, "bias": None}),
     "head mask": (
         between(lambda s, b, _: jnp.einsum("bhts,h->bhts", jax.nn.softmax(hide(s)), b[:, 0, 0])),
         CAUSAL,
@@ -291,6 +327,12 @@ FOR_BLOCKS = {
     "mild mask": (softmax_of(lambda s, *_: hide(s, fill=-2.0)), "masked keys"),
     "dropout": (between(dropout), "dropout"),
     "masked weights": (between(lambda s, *_: jax.nn.softmax(s) * causal()), "changes its weights"),
+    "divided, then zeroed": (
+        between(lambda s, _, n: divided_then_zeroed(s, right_padding(n - 9))),
+        "changes its weights",
+    ),
+    "clipped near": (softmax_of(lambda s, *_: jnp.maximum(hide(s), -3.0)), "applies max"),
+    "clipped, then scaled": (softmax_of(lambda s, *_: jnp.maximum(hide(s), -1e8) / 1e8), "applies"),
     "sink": (between(with_sink), "not a plain softmax"),
     "own rule": (softmax_of(lambda s, *_: hide(steep(s))), "custom_jvp"),
     "no gradient": (softmax_of(lambda s, b, _: hide(lax.stop_gradient(s) + b)), "stop_gradient"),

@@ -84,3 +84,34 @@ def test_places_beyond_32_bits():
     one, other = jax.extend.random.threefry_2x32(jax.random.key_data(KEY), counts)
     assert counts[0].all()
     np.testing.assert_array_equal(got, one ^ other)
+
+
+def test_each_device_may_have_a_key_of_its_own():
+    def weigh(s, *_):
+        return kept(jax.random.fold_in(KEY, jax.lax.axis_index("data")), jax.nn.softmax(s))
+
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    rows, fn = jax.P("data"), cases.between(weigh)
+    with jax.set_mesh(mesh):
+        got, want = (
+            jax.jit(jax.shard_map(f, in_specs=(rows,) * 3 + (jax.P(), rows), out_specs=rows))(*ARGS)
+            for f in (autoprec.autocast(checks.ROUTES["blockwise"][0])(fn), fn)
+        )
+    checks.assert_close(got, want, 1e-5)
+
+
+def test_the_backward_pass_is_no_reuse_of_the_key():
+    with jax.debug_key_reuse(True):
+        checks.check_values(attend("haiku"), "blockwise")
+
+
+def test_64_bits_for_each_weight():
+    def weigh(s, *_):
+        return jax.nn.softmax(s) * jax.random.bernoulli(KEY, 0.7, s.shape)
+
+    def fn(q, k, v, *_):
+        return jnp.einsum("bhts,bshd->bthd", weigh(jnp.einsum("bthd,bshd->bhts", q, k)), v)
+
+    with jax.enable_x64():
+        checks.check_values(fn, "blockwise")
+        assert not holds_all_scores(fn)

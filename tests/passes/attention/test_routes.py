@@ -115,3 +115,49 @@ def test_float16_scores_do_not_overflow_and_a_loss_scale_keeps_small_gradients()
     want = jax.jit(jax.grad(loss, 2))(*args)
     assert not np.any(gradient(cases.V, 1.0))
     checks.assert_close(gradient(cases.V, 2.0**30), want * 2.0**30, 2**-9)  # A few fp16 roundings.
+
+
+@pytest.mark.parametrize("route", ["cudnn", "own"])
+def test_a_learned_scale_does_not_overflow_float16_queries(route):
+    def attend(q, k, v, bias, _):
+        scores = jnp.einsum("bthd,bshd->bhts", 100 * q, k / 2**16) * (1000 + bias[:, :1, :1])
+        return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(scores), v)
+
+    def cast(attention):
+        return jax.jit(autoprec.autocast(autoprec.get_policy("fp16", attention=attention))(attend))
+
+    with checks.small_blocks():
+        got = cast(checks.ROUTES[route][0].attention)(*cases.ARGS)
+    checks.assert_close(got, cast("written")(*cases.ARGS), 2**-9)  # A few fp16 roundings.
+
+
+@pytest.mark.parametrize("route", ["cudnn", "own"])
+def test_jaxs_strict_options_are_for_the_users_code(route):
+    def attend(q, mask):
+        scores = jnp.einsum("bthd,bshd->bhts", q, q) + jnp.where(mask, 0.0, -1e9)
+        return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(scores), q).sum()
+
+    step = jax.jit(jax.grad(autoprec.autocast(checks.ROUTES[route][0])(attend)))
+    mask = cases.left_padding(cases.LENGTHS)
+    with (
+        checks.small_blocks(),
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+    ):
+        got = step(cases.Q / 2, mask)
+    checks.assert_close(got, jax.grad(attend)(cases.Q / 2, mask), checks.ROUTES[route][1])
+
+
+def test_devices_may_share_the_arrays_and_differ_in_their_masks():
+    attend, (policy, tolerance) = cases.FULLY_MASKED["absorbed"], checks.ROUTES["cudnn"]
+    specs = *[jax.P()] * 4, jax.P("masks")
+    args = *(x[:1] for x in cases.ARGS[:3]), *cases.ARGS[3:]
+    mesh = jax.make_mesh((2,), ("masks",), (jax.sharding.AxisType.Auto,))
+    with checks.small_blocks(), jax.set_mesh(mesh):
+        got, want = (
+            jax.jit(checks.with_gradients(jax.shard_map(f, in_specs=specs, out_specs=specs[-1])))(
+                *args
+            )
+            for f in (autoprec.autocast(policy)(attend), attend)
+        )
+    checks.assert_close(got, want, tolerance)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from autoprec._passes.attention.band import Reach
-from autoprec._passes.attention.batches import hiding_number
+from autoprec._passes.attention.batches import hiding_number, narrowed
 from autoprec._passes.attention.blockwise import divisor
 from autoprec._passes.attention.kernel import TILE, padded
 from autoprec._policy.dtypes import BF16, F32
@@ -117,8 +117,7 @@ def _fitted(
         window = None if left is None else left + 1
         given |= {"scale": options.scale, "causal": right == 0, "sliding_window_length": window}
         if bias is not None:
-            given["bias"] = jnp.maximum(bias, hiding_number(given["q"].dtype))
-            given["bias"] = given["bias"].astype(given["q"].dtype)
+            given["bias"] = narrowed(bias, given["q"].dtype)
         # With a bias, Hopper's backward kernel reads past a last part of a tile, unless it is told.
         if spans is None and ((keys % 2 and right != 0) or (bias is not None and keys % TILE)):
             spans = jnp.broadcast_to(jnp.int32([0, 0, sizes["t"], keys]), (count, 1, 4))

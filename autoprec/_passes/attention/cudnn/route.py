@@ -197,6 +197,10 @@ class _Call:
         given = [term for term in masks.hiding if not masks.constant([term])]
         if reach == Reach() and queries == keys and kernel.roles.queries in masks.varying(given):
             reaches.append(Reach(None, 0))  # A mask from outside, or of positions, may be causal.
+        takes_window = here.biased_window and kernel.softmax.capped is None and masks.may_pack
+        if takes_window and reaches[-1] == Reach(None, 0) and not kernel.queries[1:]:
+            left = masks.probed_window() if given else None
+            reaches += [] if left is None else [Reach(left, 0)]
         first, end, solid = (x[..., 0, :] for x in (rows.first, rows.end, rows.solid))
         live, found = first < end, []
         for reach in reaches:
