@@ -1,7 +1,8 @@
 """Fails if a figure from XLA's H100 compiler, or a real-size model's error, misses its target.
 
-Memory, traffic and collectives are deterministic, so CI can hold them. Timings stay out, and so
-do the smaller models' errors, which lie within the spread between CPUs of their targets.
+Memory, traffic, modelled times and collectives are deterministic, so CI can hold them. Timings
+stay out, and so do the smaller models' errors, which lie within the spread between CPUs of their
+targets.
 """
 
 import argparse
@@ -21,8 +22,10 @@ def compile_row(name: str, row: str) -> dict[str, float]:
     model = MODELS[name]
     config = model.configs["full"]
     cost = h100.compile_cost(rows.step(model, row, config), *model.shapes(config))
-    print(f"{name}: {row}, {cost.memory_mib:.0f} MiB, {cost.traffic_gib:.2f} GiB", flush=True)
-    return {"memory": cost.memory_mib, "traffic": cost.traffic_gib}
+    figures = cost.figures
+    shown = "{memory:.0f} MiB, {traffic:.2f} GiB, {modelled time:.1f} ms by a model"
+    print(f"{name}: {row}, {shown.format_map(figures)}", flush=True)
+    return figures
 
 
 def errors(name: str) -> dict[tuple[str, str], float]:

@@ -24,6 +24,7 @@ MEASURES = ("compile", "error", "trace", "collectives", "overhead", "time")
 COLUMNS = {  # figure: (the measure that gives it, heading, format)
     "memory": ("compile", "Memory, MiB", ".0f"),
     "traffic": ("compile", "Traffic, GiB", ".2f"),
+    "modelled time": ("compile", "Modelled, ms", ".1f"),
     "error": ("error", "Gradient error", ".4f"),
     "trace": ("trace", "Trace, s", ".2f"),
     "time": ("time", "Timed step, ms", ".2f"),
@@ -69,7 +70,7 @@ def measure_model(name: str, args: argparse.Namespace) -> Iterator[tuple[str, di
         figures = {}
         if "compile" in args.measure:
             cost = h100.compile_cost(rows.step(model, row, full), *model.shapes(full))
-            figures |= {"memory": cost.memory_mib, "traffic": cost.traffic_gib}
+            figures |= cost.figures
             if args.hlo:
                 args.hlo.mkdir(parents=True, exist_ok=True)
                 (args.hlo / f"{name}.{row}.hlo").write_text(cost.hlo)
@@ -122,6 +123,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"JAX {jax.__version__}. One gradient step{' of toy models' * args.tiny}.")
     if "compile" in args.measure:
         print("Memory and traffic are figures from XLA's H100 compiler, not timings.")
+        print("The modelled time is a model of that program, and no timing either.")
     if "time" in args.measure:
         print(f"Steps are timed on this machine's {jax.devices()[0].device_kind}.")
     else:

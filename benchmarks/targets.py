@@ -9,6 +9,10 @@ Results = Mapping[tuple[str, str], Mapping[str, float]]  # (model, row) -> figur
 RATIOS = {
     ("gpt2", "autoprec", "torch_like_cudnn"): {"memory": 0.56, "traffic": 0.95, "error": 1.00},
     ("gpt2", "autoprec_bf16_activations", "expert_chunked"): {"memory": 1.00, "traffic": 1.00},
+    ("gpt2", "autoprec", "expert"): {"modelled time": 1.05},
+    ("gpt2", "autoprec_bf16_activations", "expert"): {"modelled time": 1.00},
+    ("gpt2_wide", "autoprec", "expert"): {"modelled time": 1.05},
+    ("gpt2_wide", "autoprec_bf16_activations", "expert"): {"modelled time": 1.00},
     ("gpt2_long", "autoprec", "torch_like_cudnn"): {"memory": 0.40, "traffic": 0.95, "error": 1.00},
     ("gpt2_long", "autoprec_blockwise", "torch_like"): {"memory": 0.15, "error": 1.00},
     ("resnet50", "autoprec", "torch_like"): {"memory": 1.00, "traffic": 1.05, "error": 1.00},

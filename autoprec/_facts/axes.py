@@ -39,6 +39,7 @@ from autoprec._jax import AnyJaxpr, Array, Atom, Aval, Eqn, Literal, Var, is_ine
 
 # `bind(eqn, *arrays, **changed_params)` gives the list of an op's results.
 Bind: TypeAlias = Callable[..., Any]
+Wrap: TypeAlias = Callable[[Bind], Bind]
 
 # The functions whose derivative rules are being looked into.
 _checking = contextvars.ContextVar[tuple[str, ...]]("checking", default=())
@@ -47,6 +48,10 @@ _checking = contextvars.ContextVar[tuple[str, ...]]("checking", default=())
 def as_written(eqn: Eqn, *arrays: Array, **changed: Any) -> list[Any]:
     """The `Bind` that casts nothing."""
     return _jax.bind(eqn, arrays, **changed)
+
+
+def _same(bind: Bind) -> Bind:
+    return bind
 
 
 def has_static_shapes(jaxpr: AnyJaxpr) -> bool:
@@ -105,7 +110,7 @@ def _forward(closed: AnyJaxpr, flow: Flow, *, may_split: bool) -> None:
         operands = [flow.layouts.get(x) if isinstance(x, Var) else None for x in eqn.invars]
         if all(layout is None for layout in operands):
             continue
-        if eqn.primitive.name == _jax.CUSTOM_JVP:
+        if eqn.primitive.name in _jax.CUSTOM_RULES:
             results = _through_call(eqn, operands, flow, may_split=may_split)
         elif _is_reshape(eqn):
             results = [_through_reshape(eqn, operands[0] or (), flow, may_split=may_split)]
@@ -162,7 +167,7 @@ def _through_call(
     ]
     axes = {axis for layout in operands for axis in axes_of(layout or ())}
     # What it reduces may be broadcast again, as in a softmax, so its results do not show it.
-    lost = {*_CustomJvp(eqn, operands, results, axes).lost, *inner.reduced, *inner.mixed}
+    lost = {*_custom(eqn, operands, results, axes).lost, *inner.reduced, *inner.mixed}
     flow.mix(lost, eqn)
     return results
 
@@ -250,8 +255,14 @@ class Plan:
         pairs = zip(sources, self.sources, strict=True)
         return [take(array, layout, block) for array, (_, layout) in pairs]
 
-    def run(self, pieces: Sequence[Any], block: Block, bind: Bind = as_written) -> list[Any]:
-        """Returns one block of each wanted value, given that block of each source."""
+    def run(
+        self, pieces: Sequence[Any], block: Block, bind: Bind = as_written, wrap: Wrap = _same
+    ) -> list[Any]:
+        """Returns one block of each wanted value, given that block of each source.
+
+        `wrap` changes `bind`, and also how ops are bound inside custom derivatives.
+        """
+        bind = wrap(bind)
         env = dict(zip(self.sources, pieces, strict=True))
 
         def read(atom: Atom, layout: Layout) -> Any:
@@ -259,7 +270,7 @@ class Plan:
 
         for step in self.steps:
             arrays = list(map(read, step.eqn.invars, step.operands))
-            results = _run_step(step, arrays, block, bind)
+            results = _run_step(step, arrays, block, bind, wrap)
             env.update(zip(zip(step.eqn.outvars, step.results, strict=True), results, strict=True))
         return [read(*pair) for pair in self.wanted]
 
@@ -275,8 +286,8 @@ class Plan:
         if any(shape_of(x, {}) != v.aval.shape for x, v in zip(results, eqn.outvars, strict=True)):
             return None
         known = [self._layouts.get(x) if isinstance(x, Var) else None for x in eqn.invars]
-        if eqn.primitive.name == _jax.CUSTOM_JVP:
-            call = _CustomJvp(eqn, known, results, self._cut)
+        if eqn.primitive.name in _jax.CUSTOM_RULES:
+            call = _custom(eqn, known, results, self._cut)
             return None if call.lost else _Step(eqn, call.operands, results, call)
         if _is_reshape(eqn):
             operand: Any = reshaped(layout, eqn.invars[0].aval.shape)
@@ -298,14 +309,14 @@ class Plan:
         return _Step(eqn, operands, results)
 
 
-def _run_step(step: _Step, arrays: Sequence[Array], block: Block, bind: Bind) -> Sequence[Any]:
+def _run_step(step: _Step, arrays: Sequence[Array], block: Block, bind: Bind, wrap: Wrap) -> Any:
     eqn, shape = step.eqn, shape_of(step.results[0], block)
     shapes = [shape_of(layout, block) for layout in step.operands]
     before = [atom.aval.shape for atom in (*eqn.invars, eqn.outvars[0])]
     if [*shapes, shape] == before:
         return bind(eqn, *arrays)
     if step.call:
-        return bind(eqn, *arrays, **step.call.params(block))
+        return bind(eqn, *arrays, **step.call.params(block, wrap))
     changed = links.resized(eqn, shapes[0] if shapes else (), shape)
     if eqn.primitive.name != "iota":
         return bind(eqn, *arrays, **changed)
@@ -334,6 +345,10 @@ class _CustomJvp:
         self._reduced: set[Axis] | None = None  # By the function. Its rule may reduce no others.
         body = _jax.inlined(eqn.params["call_jaxpr"])
         self._body, self.operands = self._plan(body, known, results, [None] * len(known))
+        self._check_rule()
+
+    def _check_rule(self) -> None:
+        eqn = self._eqn
         # JAX's own rules mix no more than their functions do. A rule usually calls its function.
         name = _jax.split_closed(eqn.params["call_jaxpr"])[0].debug_info.func_src_info
         if not _jax.is_library(eqn.params["call_jaxpr"]) and name not in _checking.get():
@@ -396,12 +411,12 @@ class _CustomJvp:
         known, given = ([layouts[i] for i in order] for layouts in (self._known, self.operands))
         return self._plan(closed, known, [*self._results, *inexact], given)[0]
 
-    def params(self, block: Block) -> dict[str, Any]:
+    def params(self, block: Block, wrap: Wrap) -> dict[str, Any]:
         """Returns the parameters of this call on blocks of one size."""
         block = {axis: span._replace(start=0) for axis, span in block.items()}
 
         def run(plan: Plan, args: Sequence[Any]) -> list[Any]:
-            return plan.run(plan.prepare(args), block)
+            return plan.run(plan.prepare(args), block, wrap=wrap)
 
         def jvp(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
             dots = _jax.nonzero(tangents)
@@ -417,6 +432,51 @@ class _CustomJvp:
         avals = [block_aval(atom.aval, layout, block) for atom, layout in pairs]
         eqn = _jax.trace(call, avals).eqns[-1]
         return (classic.eqns[-1] if (classic := _jax.as_classic(eqn)) else eqn).params
+
+
+class _CustomVjp(_CustomJvp):
+    """A `custom_vjp_call` on a block. Its backward pass runs both of its rules on that block."""
+
+    def _check_rule(self) -> None:
+        eqn, self._moving = self._eqn, _jax.float_operands(self._eqn)
+        seeds = [
+            x for x, var in zip(self._results, eqn.outvars, strict=True) if is_inexact(var.aval)
+        ]
+        wanted = [self.operands[i] for i in self._moving]
+        present = {axis for layout in self._results for axis in axes_of(layout)}
+        # What a rule gives an operand that all rows share need not be a sum over them.
+        self.lost.update(*(present.difference(axes_of(layout)) for layout in wanted))
+        if (rule := _jax.reverse_rule(eqn)) is None:
+            self.lost.update(self._cut)
+        else:
+            known, given = [*self._known, *seeds], [*self.operands, *seeds]
+            self._backward = self._plan(rule, known, wanted, given)[0]
+
+    def params(self, block: Block, wrap: Wrap) -> dict[str, Any]:
+        block = {axis: span._replace(start=0) for axis, span in block.items()}
+
+        def run(plan: Plan, args: Sequence[Any]) -> list[Any]:
+            return plan.run(plan.prepare(args), block, wrap=wrap)
+
+        def backward(args: Any, cotangents: Any) -> tuple[Any, ...]:
+            seeds = [
+                x
+                for x, var in zip(cotangents, self._eqn.outvars, strict=True)
+                if is_inexact(var.aval)
+            ]
+            grads = dict(zip(self._moving, run(self._backward, [*args, *seeds]), strict=True))
+            return tuple(map(grads.get, range(len(args))))
+
+        function = jax.jit(lambda *args: run(self._body, args))
+        call = jax.custom_vjp(function)
+        call.defvjp(lambda *args: (function(*args), args), backward)
+        pairs = zip(self._eqn.invars, self.operands, strict=True)
+        avals = [block_aval(atom.aval, layout, block) for atom, layout in pairs]
+        return _jax.trace(call, avals).eqns[-1].params
+
+
+def _custom(eqn: Eqn, *layouts: Any) -> _CustomJvp:
+    return (_CustomJvp if eqn.primitive.name == _jax.CUSTOM_JVP else _CustomVjp)(eqn, *layouts)
 
 
 def block_aval(aval: Aval, layout: Layout, block: Block) -> Any:

@@ -123,6 +123,11 @@ def _changes_size(eqn: Eqn, dim: int) -> bool:
     return _shape(eqn.invars[0])[dim] != _shape(eqn.outvars[0])[dim]
 
 
+def _stack(eqn: Eqn) -> Links:
+    axis, rank = eqn.params["axis"], len(_shape(eqn.invars[0]))
+    return Links([[dim + (dim >= axis) for dim in range(rank)] for _ in eqn.invars])
+
+
 def _in_place(eqn: Eqn) -> Links:
     """The rule of an op on bits, where each result is made of the operands at the same place."""
     shape = _shape(eqn.outvars[0])
@@ -159,6 +164,7 @@ _OWN_RULES: dict[str, Callable[[Eqn], Links]] = {
     "dot_general": _dot,
     "gather": _gather,
     "iota": lambda eqn: Links([], range(len(eqn.params["shape"]))),
+    "stack": _stack,
     "transpose": _transpose,
     "squeeze": _removing(lambda params: params["dimensions"], reduces=False),
     "unstack": _removing(lambda params: (params["axis"],), reduces=False),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -77,7 +78,11 @@ class _OnePass(Rule):
     is_sum: bool = False
 
     def evaluate(self, operands: Sequence[jax.Array], hardware: _jax.Hardware | None) -> jax.Array:
-        if not self.is_sum or hardware is None or hardware.devices == 1:
+        if operands[0].dtype != operands[1].dtype:  # See `WideSum`.
+            narrow = min((x.dtype for x in operands[:2]), key=lambda dtype: dtype.itemsize)
+            operands = [*(x.astype(narrow) for x in operands[:2]), *operands[2:]]
+        alone = hardware is None or hardware.devices == 1
+        if not self.is_sum or (alone and self.dtype != F32):
             return self.op.apply(operands, self.dtype, None)
 
         def apply(eqn: Eqn, arrays: list[Array]) -> list[Any]:
@@ -97,6 +102,53 @@ class _OnePass(Rule):
 
     def __repr__(self) -> str:
         return f"sum_in_{NAMES[self.reduce_dtype]}" if self.is_sum else NAMES[self.dtype]
+
+
+@dataclasses.dataclass(frozen=True)
+class WideSum:
+    """A plain format whose gradient for one operand comes out of its matmul in float32.
+
+    XLA can then add it to a running total within that matmul's kernel.
+
+    Attributes:
+        inner: The format.
+        side: Which operand that is.
+        wide: That operand in float32.
+    """
+
+    inner: Plain
+    side: int
+    wide: jax.Array
+
+    @property
+    def name(self) -> str:
+        return self.inner.name
+
+    @property
+    def operand_dtype(self) -> np.dtype:
+        return self.inner.operand_dtype
+
+    def choose(self, matmul: Matmul) -> tuple[Format, str]:
+        return self, ""
+
+    def run(self, matmul: Matmul, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        run, side = functools.partial(self.inner.run, matmul), self.side
+        summed = (side == 0, side == 1)
+
+        def jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+            (operands, _), (dots, wide_dot) = primals, tangents
+            moved = {i: x for i, x in _jax.nonzero(dots).items() if i != side}
+            out, terms = multiply(*primals), []
+            if moved:
+                terms += _jax.pushed(lambda *xs: [run(*xs)], operands, moved)[1]
+            if not isinstance(wide_dot, SymbolicZero):
+                rule = _OnePass(Bilinear.of(matmul), out.dtype, summed, matmul.reduce_dtype)
+                terms.append(product(rule, *_jax.swapped(operands, {side: wide_dot})))
+            return out, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(out)
+
+        multiply: Any = jax.custom_jvp(lambda operands, _: run(*operands))
+        multiply.defjvp(jvp, symbolic_zeros=True)
+        return multiply((lhs, rhs), self.wide)
 
 
 def one_pass(rule: _OnePass, result: jax.Array | None, *operands: jax.Array) -> jax.Array:

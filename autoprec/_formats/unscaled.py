@@ -132,7 +132,8 @@ def with_scaled_gradient(fn: Callable[..., Sequence[Array]], *arrays: Array) -> 
                 1
             ]
 
-        def transposed(args: list[Array], cotangents: list[Array]) -> Some:
+        def transposed(args: list[Array], given: Some) -> Some:
+            cotangents = _jax.swapped([_jax.zeros(types[i]) for i in floats], given)
             power = _power(cotangents, _INCOMING)
             pull = _jax.pulled(smooth, args[:count], moving)[1]
             [grads] = pull([(x * power).astype(x.dtype) for x in cotangents])

@@ -37,7 +37,8 @@ class Deferred:
         avals: The types of its results.
         lowered: `lowered(hardware, *args)` is a faster way to the same results.
         jvp: `jvp(args, dots)` gives its results and those of their tangents that are not zero.
-        transposed: `transposed(args, cotangents)` gives the cotangents of its linear operands.
+        transposed: `transposed(args, cotangents)` gives the cotangents of its linear operands,
+            from those of its results that are not zero.
         maps_rules: Whether to keep the rules under `vmap`, which maps all that they save.
         effects: Those of `plain`.
         on_devices: Whether it holds an op that `needs_devices`, such as a user's kernel.
@@ -48,7 +49,7 @@ class Deferred:
     avals: Sequence[Aval]
     lowered: Callable[..., Sequence[Array]] | None = None
     jvp: Callable[[list[Array], Some], tuple[list[Array], Some]] | None = None
-    transposed: Callable[[list[Array], list[Array]], Some] | None = None
+    transposed: Callable[[list[Array], Some], Some] | None = None
     maps_rules: bool = True
     effects: Any = core.no_effects
     on_devices: bool = False
@@ -69,7 +70,20 @@ class Deferred:
             found = jaxprs.pushed(self.plain, xs[:count], given)[1]
             return [found[i] for i in types]
 
-        call = Deferred(self.name, plain, list(types.values()))
+        def transposed(xs: list[Array], cotangents: Some) -> Some:
+            """Straight from `plain`, since a `custom_vjp` in it has no tangent to differentiate."""
+            seeded = [list(types)[i] for i in cotangents]
+
+            def results(*args: Array) -> list[Array]:
+                return [x for i, x in enumerate(self.plain(*args)) if i in seeded]
+
+            def backward(*xs: Array) -> list[Array]:
+                return [*jaxprs.pulled(results, xs[:count], moving)[1]([*xs[count:]])[0].values()]
+
+            grads = Deferred(self.name, backward, [jax.typeof(xs[i]).to_ct_aval() for i in moving])
+            return dict(enumerate(grads(*xs[:count], *cotangents.values()), count))
+
+        call = Deferred(self.name, plain, list(types.values()), transposed=transposed)
         return dict(zip(types, call(*args, *dots.values()), strict=True))
 
 
@@ -118,7 +132,7 @@ def _transpose(cotangents: Any, *args: Any, call: Deferred) -> list[Array]:
 
     grads: Some = {}
     if live and call.transposed:
-        grads = call.transposed(filled([*known.values()]), [*map(ad.instantiate_zeros, cotangents)])
+        grads = call.transposed(filled([*known.values()]), live)
     elif live:
         backward = Deferred(call.name, plain, [aval.to_ct_aval() for aval in linear.values()])
         grads = dict(zip(linear, backward(*known.values(), *live.values()), strict=True))
@@ -137,7 +151,7 @@ def _batch(axis: Any, args: Any, dims: Any, *, call: Deferred) -> tuple[list[Arr
     def jvp(args: list[Array], dots: Some) -> tuple[list[Array], Some]:
         return vmap(call.jvp, ([*dims], {i: dims[i] for i in dots}))(args, dots)
 
-    def transposed(args: list[Array], cotangents: list[Array]) -> Some:
+    def transposed(args: list[Array], cotangents: Some) -> Some:
         grads = vmap(call.transposed, ([*dims], 0))(args, cotangents).items()
         return {i: x.sum(0) if dims[i] is None else jnp.moveaxis(x, 0, dims[i]) for i, x in grads}
 
@@ -161,8 +175,12 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Eqn | None]:
         out, moved = call.jvp(args, dots)
         return some(out), {new: moved[old] for new, old in enumerate(kept) if old in moved}
 
+    def transposed(args: list[Array], cotangents: Some) -> Some:
+        return call.transposed(args, {kept[i]: x for i, x in cotangents.items()})
+
+    rules: Any = {"jvp": call.jvp and jvp, "transposed": call.transposed and transposed}
     fewer = dataclasses.replace(
-        call, plain=lambda *xs: some(call.plain(*xs)), avals=some(call.avals), jvp=call.jvp and jvp
+        call, plain=lambda *xs: some(call.plain(*xs)), avals=some(call.avals), **rules
     )
     return [True] * len(eqn.invars), eqn.replace(outvars=some(eqn.outvars), params={"call": fewer})
 

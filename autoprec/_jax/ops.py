@@ -19,7 +19,8 @@ CHECKPOINT = primitives.remat_p.name
 CUSTOM_JVP = primitives.custom_jvp_call_p.name
 REPLACEMENT = "autoprec_replacement"
 HIJAX = "call_hi_primitive"
-CUSTOM_RULES = (CUSTOM_JVP, primitives.custom_vjp_call_p.name)
+CUSTOM_VJP = primitives.custom_vjp_call_p.name
+CUSTOM_RULES = (CUSTOM_JVP, CUSTOM_VJP)
 
 
 def primitive_names() -> set[str]:

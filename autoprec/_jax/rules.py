@@ -10,16 +10,20 @@ from jax._src import linear_util as lu
 from jax.extend.core import primitives
 
 from autoprec._jax.jaxprs import (
+    bind,
+    cached_on,
     evaluate,
     inlined,
+    jit_body,
     map_bodies,
     needed,
+    pulled,
     split_closed,
     structure,
     trace,
     variables,
 )
-from autoprec._jax.types import ClosedJaxpr, Eqn, Params
+from autoprec._jax.types import ClosedJaxpr, Eqn, Params, Var, is_inexact
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -124,6 +128,42 @@ def as_classic(eqn: Eqn) -> Any:
         return None
     primitive, params = classic
     return trace(lambda *xs: primitive.bind(*xs, **params), [var.aval for var in eqn.invars])
+
+
+def reverse_rule(eqn: Eqn) -> Any:
+    """Returns both rules of a `custom_vjp` as one flat program, or None if they are not pure.
+
+    It goes from the operands and the float results' cotangents to those of the float operands.
+    """
+    count, moving = len(eqn.invars), float_operands(eqn)
+    floats = [i for i, var in enumerate(eqn.outvars) if is_inexact(var.aval)]
+
+    def function(*args: Any) -> list[Any]:
+        return [x for i, x in enumerate(bind(eqn, args)) if i in floats]
+
+    def both(*args: Any) -> list[Any]:
+        return [*pulled(function, args[:count], moving)[1]([*args[count:]])[0].values()]
+
+    def opens(op: Eqn) -> Any:  # A forward rule usually calls its own function.
+        is_same = op.primitive is eqn.primitive
+        return op.params["call_jaxpr"] if is_same else jit_body(op) or as_classic(op)
+
+    def traced(_: Any) -> Any:
+        avals = [x.aval for x in (*eqn.invars, *(eqn.outvars[i] for i in floats))]
+        try:
+            closed = trace(both, avals)
+        except Exception:  # If the program is differentiated, JAX raises it again.
+            return None
+        held = any(isinstance(x, jax.core.Tracer) for x in closed.consts)
+        return None if held or closed.effects else inlined(closed, opens)
+
+    return cached_on(eqn.params["call_jaxpr"], (eqn.params["bwd"], *moving), traced)
+
+
+def float_operands(eqn: Eqn) -> list[int]:
+    """Returns the positions of a custom rule's operands that may have a derivative."""
+    operands = list(enumerate(eqn.invars))[eqn.params["num_consts"] :]
+    return [i for i, x in operands if isinstance(x, Var) and is_inexact(x.aval)]
 
 
 def forget_results(params: Params) -> None:

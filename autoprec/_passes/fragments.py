@@ -20,6 +20,7 @@ from autoprec._cast.values import Value
 from autoprec._facts import links, summaries
 from autoprec._facts.pasts import UNKNOWN, Past, Pasts
 from autoprec._formats.matmul import Format, Matmul
+from autoprec._formats.plain import Plain, WideSum
 from autoprec._jax import AnyJaxpr, Array, Atom, Eqn, Literal, Var, dtype_of
 from autoprec._passes.program import (
     Placed,
@@ -31,7 +32,7 @@ from autoprec._passes.program import (
     site_of,
 )
 from autoprec._policy import safety
-from autoprec._policy.dtypes import CASTABLE, NAMES
+from autoprec._policy.dtypes import CASTABLE, F32, NAMES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,10 +90,18 @@ class Fragment:
         operands = [Value(None, x.aval, self._past(x)) for x in eqn.invars]
         return decisions.matmul_format(self.op(eqn, operands))
 
-    def bind(self, eqn: Eqn, *arrays: Array, wide: bool = False, **changed: Any) -> list[Any]:
+    def bind(
+        self,
+        eqn: Eqn,
+        *arrays: Array,
+        wide: bool = False,
+        summed: int | None = None,
+        **changed: Any,
+    ) -> list[Any]:
         """Runs one of its ops under the policy, on arrays of any size and floating-point dtype.
 
-        `wide` gives a matmul a float32 result.
+        `wide` gives a matmul a float32 result, and `summed` names an operand whose gradients a loop
+        adds up in float32.
         """
 
         def operand(atom: Atom, array: Array) -> Value:
@@ -112,6 +121,9 @@ class Fragment:
                 wide = wide or whole.wide_result
                 own: Any = {"params": op.params, "shapes": shapes, "wide_result": wide}
                 matmul = dataclasses.replace(whole, **own)
+                narrow = isinstance(format, Plain) and format.operand_dtype != F32
+                if summed is not None and narrow and matmul.takes_custom_rules and not matmul.extra:
+                    format = WideSum(format, summed, arrays[summed])  # type: ignore[arg-type]
                 return [self.caster.multiply(op, matmul, format, mark).data]
             return [value.data for value in self.caster.bind(op)]
 

@@ -14,6 +14,7 @@ from autoprec._cast.region import CURRENT
 from autoprec._formats.int8 import to_int8
 from autoprec._formats.operands import largest
 from autoprec._formats.scaling import to_fp8
+from autoprec._passes.loss_head.planning import FOR_AN_OUTER_BLOCK
 from autoprec._policy.dtypes import F32, FP16, FP16_MAX, squash, suggest
 from autoprec._policy.fp8 import Scaled
 from autoprec._policy.policy import PolicyLike, get_policy
@@ -106,6 +107,13 @@ def _server(
                 "the 16 bits that are stored, so the result would differ from autocast's. Keep it "
                 "wide with a module rule, or give for_inference these arguments as the example."
             )
+        if CURRENT.value and CURRENT.value.policy and not CURRENT.value.eager:
+            # The block around this call may hold a loss, so it decides how a large head runs.
+            token = FOR_AN_OUTER_BLOCK.set(True)
+            try:
+                program, others, results = _trace(fn, outline, shapes, args, kwargs)
+            finally:
+                FOR_AN_OUTER_BLOCK.reset(token)
         return results.fill(stored.run(program, *operands, *others))
 
     return serve

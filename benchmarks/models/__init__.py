@@ -6,6 +6,7 @@ from benchmarks.models.base import Model
 MODELS: dict[str, Model] = {
     "gpt2": gpt.GPT2,
     "gpt2_long": gpt.LONG,
+    "gpt2_wide": gpt.WIDE,
     "llama_128k": llama.LARGE,
     "gpt": gpt.MODEL,
     "llama": llama.MODEL,

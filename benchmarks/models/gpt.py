@@ -106,6 +106,8 @@ LONG = Model(
         "tiny": TINY,
     },
 )
+_WIDE = Config(layers=4, heads=16, width=2048, context=2048, batch=8, vocab=128256)
+WIDE = Model(init, GPT2.losses, {**GPT2.configs, "full": _WIDE})
 MODEL = Model(
     init,
     hand_cast_losses(

@@ -196,3 +196,26 @@ def test_narrow_activations_leave_sensitive_maths_alone(sensitive):
     strict = {"xla_allow_excess_precision": False}
     lean, default = (jax.jit(autocast(p)(f), compiler_options=strict) for p in (narrow, "fp16"))
     np.testing.assert_array_equal(lean(X), default(X))
+
+
+NAMES = "celu elu gelu glu hard_sigmoid hard_silu hard_tanh leaky_relu log1mexp log_sigmoid mish "
+NAMES += "relu relu6 selu sigmoid silu soft_sign softplus sparse_plus sparse_sigmoid squareplus "
+NAMES += "standardize tanh"
+ACTIVATIONS = {name: getattr(jax.nn, name) for name in NAMES.split()} | {
+    "exact gelu": lambda x: jax.nn.gelu(x, approximate=False),
+    "gelu by erf": lambda x: x * (1 + jax.lax.erf(x / 2**0.5)) / 2,
+    "squared relu": lambda x: jax.nn.relu(x) ** 2,
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_an_activation_saves_no_more_than_its_16_bit_input(name):
+    def mlp(x, up, bias, down):
+        h = ACTIVATIONS[name](x @ up + bias)
+        return (h @ down[: h.shape[1]]).sum()
+
+    shapes = (300, 128), (128, 512), (512,), (512, 128)
+    args = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)
+    saved = jax.eval_shape(lambda *xs: jax.vjp(autoprec.autocast("bf16")(mlp), *xs)[1], *args)
+    hidden = [x for x in jax.tree.leaves(saved) if x.shape == (300, 512)]
+    assert 0 < sum(x.dtype.itemsize for x in hidden) <= 2 + 2  # The next matmul saves its operand.

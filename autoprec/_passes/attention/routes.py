@@ -82,11 +82,11 @@ def _tangent(route: Route, moving: Moving, count: int, saved: list[Array], dots:
     def backward(target: Hardware, *args: Array) -> list[Array]:
         return list(route.backward(moving, target, args[:count], args[count:-1], args[-1]).values())
 
-    def transposed(args: list[Array], cotangents: list[Array]) -> Some:
+    def transposed(args: list[Array], cotangents: Some) -> Some:
         needs = _jax.needs_devices(_anywhere.trace(route, moving, *args[:count]).jaxpr)
         avals = [types[i] for i in moving]
         call = Deferred("attention_gradient", pulled, avals, backward, on_devices=needs)
-        return dict(enumerate(call(*args[:start], *cotangents), start))
+        return dict(enumerate(call(*args[:start], cotangents[0]), start))
 
     call = Deferred("attention_tangent", pushed, [types[count]], transposed=transposed)
     return call(*saved, *dots.values())[0]

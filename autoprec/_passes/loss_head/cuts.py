@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from autoprec import _jax
 from autoprec._facts import axes, links
 from autoprec._facts.expansions import SMALL
 from autoprec._facts.layouts import Axis, Layout, axes_of
-from autoprec._jax import AnyJaxpr, Aval, Eqn, Var, is_inexact
+from autoprec._jax import AnyJaxpr, Aval, Eqn, Literal, Var, is_inexact
 from autoprec._policy import safety
 
 ROWS = 2048  # On each device. Fewer would read the weight more often, and more would hold more.
@@ -79,6 +80,29 @@ def is_linear(eqn: Eqn, moving: Sequence[int]) -> bool:
         return len(moving) == 1 and (name != "div" or moving[0] == 0)
     linear = safety.kind_of(eqn) in safety.LINEAR_KINDS or safety.has(eqn, safety.LABEL)
     return linear or name in ("reduce_sum", "select_n")
+
+
+def has_linear_rule(eqn: Eqn) -> bool:
+    """Returns whether an op's gradient grows as its cotangent does. A `custom_vjp` may clip it."""
+    if eqn.primitive.name != _jax.CUSTOM_VJP:
+        return True
+    rule = _jax.split_closed(_jax.reverse_rule(eqn))[0]
+    scaled = set(rule.invars[len(eqn.invars) :])
+    for op in rule.eqns:
+        moving = [i for i, x in enumerate(op.invars) if isinstance(x, Var) and x in scaled]
+        adds = op.primitive.name in ("add", "sub", "add_any") and len(moving) == 1
+        if moving and (adds or not is_linear(op, moving) or not is_inexact(op.outvars[0].aval)):
+            return False
+        scaled.update(op.outvars if moving else ())
+    makers = _jax.makers(rule)
+    others = (
+        _jax.origin(makers, x, _is_move) for x in _jax.variables(rule.outvars) if x not in scaled
+    )
+    return all(isinstance(x, Literal) and not np.any(x.val) for x in others)
+
+
+def _is_move(eqn: Eqn) -> bool:
+    return safety.has(eqn, safety.RESHAPES) or safety.kind_of(eqn) == safety.CAST
 
 
 def choose(jaxpr: AnyJaxpr, dot: Eqn, wanted: Collection[Var], weight: int) -> Cut | str:

@@ -36,6 +36,11 @@ def differentiable(loops: Loops, means: Sequence[int], plain: bool) -> Callable[
         return loops.finish(list(map(standing_in, kept, made)), arrays)
 
     def jvp(arrays: Sequence[Array], dots: Some) -> tuple[list[Array], Some]:
+        moved = loops.moved(list(dots))
+        if not loops.has_moved_rows(moved):  # A frozen head, with what another gave in its tail.
+            kept = (loops.chunks if plain else deferred(loops.chunks, loops.kept_avals))(*arrays)
+            out, found = _jax.pushed(lambda *xs: loops.finish(kept, xs), arrays, dots)
+            return out, {i: found[i] for i, x in enumerate(loops.wanted) if x in moved}
         types = [jax.typeof(arrays[i]).to_ct_aval() for i in dots]
         # Under shard_map, a gradient that is summed over devices cannot wait for their cotangents.
         fused = [i for i in means if all(aval.mat == avals[i].mat for aval in types)]
@@ -51,7 +56,6 @@ def differentiable(loops: Loops, means: Sequence[int], plain: bool) -> Callable[
         for index in fused:
             tangents[index] = _inner_product([next(grads) for _ in dots], list(dots.values()))
         # Otherwise a rule that closes over a `stop_gradient` would be taken to need its gradient.
-        moved = loops.moved(list(dots))
         return found[:count], {i: tangents[i] for i, x in enumerate(loops.wanted) if x in moved}
 
     def rule(xs: Sequence[Array], dots: Sequence[Array]) -> tuple[list[Array], list[Array]]:

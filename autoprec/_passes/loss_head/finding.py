@@ -165,6 +165,9 @@ def _follows(head: Head, eqn: Eqn, derived: set[Var]) -> bool:
         return True
     if site_of(eqn).handled:
         return False
+    if eqn.primitive.name == _jax.CUSTOM_VJP:  # Such as t5x's cross-entropy.
+        cheap = summaries.summarise(_jax.inlined(eqn.params["call_jaxpr"])).cheap
+        return cheap and not eqn.effects and _jax.reverse_rule(eqn) is not None
     if eqn.primitive.name == "dot_general":  # Only a sum of products belongs.
         read = max(size_of(x.aval) for x in _jax.variables(eqn.invars) if x in derived)
         alike = len({*map(head.is_large, eqn.invars)}) == 1

@@ -14,7 +14,7 @@ from autoprec._cast.values import cast
 from autoprec._facts import axes
 from autoprec._facts.layouts import Axis, Layout, Span, axes_of, only, shape_of
 from autoprec._jax import AnyJaxpr, Array, Aval, Eqn, Literal, Some, Var
-from autoprec._passes.loss_head import spellings
+from autoprec._passes.loss_head import spellings, statistics
 from autoprec._passes.loss_head.cuts import Cut
 from autoprec._policy.dtypes import CASTABLE, F32
 
@@ -168,6 +168,10 @@ class Loops:
         smooth = (eqn for eqn in self._jaxpr.eqns if eqn.primitive.name != "stop_gradient")
         return _jax.downstream(smooth, found, _jax.is_inexact)
 
+    def has_moved_rows(self, moved: set[Var]) -> bool:
+        """Returns whether any of these values is among those that the chunks keep."""
+        return any(var in moved for var, _ in self._cut.kept)
+
     def _prepare(self, *arrays: Array) -> list[Any]:
         """Returns the sources: stacks of chunks, or in float32, since their gradients are sums."""
         sources = self._plan.prepare(arrays, self._bind)
@@ -203,10 +207,17 @@ class Loops:
             if not self._stacked[i]
         }
 
+        sums = {self._plan.sources[i][0] for i in weights if self._operands[i].reduce_dtype == F32}
+
+        def summing(eqn: Eqn, *arrays: Array, **changed: Any) -> list[Any]:
+            sides = [i for i, x in enumerate(eqn.invars) if isinstance(x, Var) and x in sums]
+            return self._bind(eqn, *arrays, summed=min(sides, default=None), **changed)
+
         def chunk(*pieces: Array) -> list[Any]:
             given = {i: _read_as(self._pin(i, pieces[i]), x) for i, x in weights.items()}
-            bind = spellings.picking(self._bind, cut.inside)
-            out = widen(self._plan.run(_jax.swapped(pieces, given), self._block, bind))
+            bind = spellings.picking(summing, cut.inside)
+            inputs = _jax.swapped(pieces, given)
+            out = widen(self._plan.run(inputs, self._block, bind, statistics.in_one_pass))
             return [cut.reduced(x, *pair) for x, pair in zip(out, cut.kept, strict=True)]
 
         return chunk

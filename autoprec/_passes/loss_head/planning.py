@@ -1,5 +1,6 @@
 """The pass: replaces each large head that a loss or a metric reads, and says why it leaves any."""
 
+import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -9,6 +10,8 @@ import jax
 
 from autoprec import _jax
 from autoprec._cast import marks
+from autoprec._cast.region import change, inside
+from autoprec._cast.values import Value
 from autoprec._facts import axes, summaries
 from autoprec._formats.quantized import is_delayed
 from autoprec._jax import AnyJaxpr, Array, Eqn, Var
@@ -18,12 +21,15 @@ from autoprec._passes.loss_head import cuts, finding, spellings
 from autoprec._passes.loss_head.derivative import differentiable
 from autoprec._passes.loss_head.finding import Head
 from autoprec._passes.loss_head.loops import Loops
-from autoprec._passes.program import Program, copied, site_of
+from autoprec._passes.program import Program, Replacement, copied, replacement, site_of
 from autoprec._policy import safety
 from autoprec._policy.dtypes import FP16
 
 NAME = "loss_head"
+# Whether the block's program will be run inside another block, which may hold the loss.
+FOR_AN_OUTER_BLOCK = contextvars.ContextVar("for_an_outer_block", default=False)
 _PICKED = "a label's logit is picked by a mask, whose gradient needs no array of zeros"
+_AT_STAKE = ". They take {:,.0f} MiB, and their gradient more: compute the loss inside the block"
 _MEANS = 4  # Each has a gradient of its own in the forward pass, unless nothing reads that.
 
 
@@ -33,6 +39,11 @@ def chunk(program: Program) -> Program:
         finding.follow(program, eqn) for eqn in program.eqns if finding.is_wide(program, eqn, 2)
     ]
     notes = {}
+    if program.held is not None and FOR_AN_OUTER_BLOCK.get():
+        leaving = (head for head in heads if head.obstacle == finding.ESCAPES)
+        undecided = {eqn: _undecided(eqn) for head in leaving for eqn in head.eqns}
+        heads = [head for head in heads if head.dot not in undecided]
+        program = program.with_changed(undecided)
     for head in sorted(heads, key=lambda head: -len(head.eqns)):
         [logits], reason = head.dot.outvars, head.obstacle
         if not reason and logits in program.makers:
@@ -40,10 +51,25 @@ def chunk(program: Program) -> Program:
             program, reason = (program, result) if isinstance(result, str) else (result, "")
         likely = finding.is_wide(program, head.dot, 8) and not finding.obstacle(head.dot)
         if reason and (head.is_scored or (likely and not head.is_layer)):
+            if reason == finding.ESCAPES:
+                reason += _AT_STAKE.format(_jax.size_of(logits.aval) * 4 / 2**20)
             notes[logits] = marks.note("declined", NAME, reason)
     left = ((program.maker(logits), note) for logits, note in notes.items())
     changed = {eqn: marks.scoped(eqn, note) for eqn, note in left if eqn}
     return program.with_changed(changed | _picked(program))
+
+
+def _undecided(eqn: Eqn) -> Eqn:
+    """Returns an op that is bound as written, for a block around this one to cast or chunk."""
+    scope = change("served", **inside(site_of(eqn).region))
+
+    def run(operands: list[Value]) -> list[Value]:
+        with jax.named_scope(marks.RESTORE):
+            arrays = [value.visible() for value in operands]
+        with jax.named_scope(scope):
+            return list(map(Value, _jax.bind(eqn, arrays)))
+
+    return replacement(eqn, eqn.invars, eqn.outvars, Replacement(run))
 
 
 def _picked(program: Program) -> dict[Eqn, Eqn]:
@@ -93,9 +119,9 @@ def _chunked(program: Program, logits: Var) -> Program | str:
 
 def _replaced(program: Program, head: Head) -> Program | str:
     eqns, outputs = finding.with_sides(program, head), set(_jax.variables(program.outputs))
-    inside, [logits] = set(eqns), head.dot.outvars
+    within, [logits] = set(eqns), head.dot.outvars
     made = (var for eqn in head.eqns for var in eqn.outvars)
-    used = [var for var in made if var in outputs or not inside.issuperset(program.readers[var])]
+    used = [var for var in made if var in outputs or not within.issuperset(program.readers[var])]
     results = [var for var in used if not head.is_large(var)]
     # A block may hand out its logits beside their maximum, and the two must then agree.
     held = head.whole & outputs
@@ -188,7 +214,8 @@ def _plan(fragment: Fragment, head: int, with_logits: bool) -> tuple[Callable[..
     means = [i for i, var in enumerate(jaxpr.outvars) if var in affine and not var.aval.shape]
     how = "the gradient of a sum or a mean comes from the same pass"
     across = any(safety.has(eqn, safety.ACROSS) for eqn in jaxpr.eqns)
-    if FP16 in floats or delayed or across or not means:
+    linear = all(map(cuts.has_linear_rule, jaxpr.eqns))
+    if FP16 in floats or delayed or across or not means or not linear:
         why = ", where the loss scale is known" * (FP16 in floats)
         means, how = [], f"the backward pass makes each chunk's logits again{why}"
     small = differentiable(loops, means[-_MEANS:], plain)

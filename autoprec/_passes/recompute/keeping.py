@@ -20,6 +20,7 @@ from autoprec._jax import Array, Atom, Eqn, Jaxpr, Literal, Var, dtype_of, size_
 from autoprec._policy import safety
 from autoprec._policy.dtypes import CASTABLE, NARROW
 
+_PASS_ON = (safety.CAST, safety.MOVE, safety.REPEAT)
 SHRINKS = 16  # A value is small beside one that is this many times its size.
 
 
@@ -132,7 +133,50 @@ def choose(jaxpr: Jaxpr, dtypes: Sequence[Any]) -> Kept:
         and is_free(var)
         and size_of(var.aval) >= largest
     ]
-    return Kept(jaxpr, dtypes, *walk(set(masks))[:2])
+    again, steady = set(masks), _steady(jaxpr, known)
+    kept = Kept(jaxpr, dtypes, *walk(again)[:2])
+    # What cannot differ between the passes is computed again too, if that saves less in all.
+    while not extremes and (more := steady.intersection(walk(again)[0])):
+        again |= more
+    other = Kept(jaxpr, dtypes, *walk(again)[:2])
+    return min(kept, other, key=_saved_bytes)
+
+
+def _saved_bytes(kept: Kept) -> int:
+    given, count = [*kept.exact, *kept.statistics], len(kept.dtypes)
+    eqns = _jax.needed(kept.jaxpr.eqns, kept.jaxpr.outvars, set(given))
+    read = {var for eqn in eqns for var in _jax.variables(eqn.invars)}
+    inputs = [x for x in zip(kept.jaxpr.invars[:count], kept.dtypes, strict=True) if x[0] in read]
+    saved = [*inputs, *((var, dtype_of(var.aval)) for var in given)]
+    return sum(size_of(var.aval) * getattr(dtype, "itemsize", 4) for var, dtype in saved)
+
+
+def _steady(jaxpr: Jaxpr, known: Collection[Var]) -> set[Var]:
+    """Returns those values that XLA computes alike in any fusion.
+
+    It may round a product and a sum as one, or add a row up in another order. JAX's own functions
+    count as single ops.
+    """
+    makers, unsteady = _jax.makers(jaxpr), set[Var]()
+
+    def is_product(atom: Atom) -> bool:
+        atom = _jax.origin(makers, atom, passes_on)
+        made = makers.get(atom) if isinstance(atom, Var) else None
+        return bool(
+            made and (made.primitive.name in ("mul", "div") or safety.has(made, safety.POWER))
+        )
+
+    def passes_on(eqn: Eqn) -> bool:
+        return eqn.primitive.name == "neg" or safety.kind_of(eqn) in _PASS_ON
+
+    for eqn in jaxpr.eqns:
+        sums = eqn.primitive.name in ("add", "sub", "add_any") and any(map(is_product, eqn.invars))
+        foreign = not all(map(_jax.is_library, _jax.bodies(eqn)))
+        inside = (x for body in _jax.bodies(eqn) for x in _jax.walk(body))
+        reduces = any(safety.kind_of(x) == safety.REDUCTION for x in (eqn, *inside))
+        if sums or foreign or reduces or not unsteady.isdisjoint(_jax.variables(eqn.invars)):
+            unsteady.update(eqn.outvars)
+    return set(known) - unsteady
 
 
 def _decides(eqn: Eqn) -> bool:

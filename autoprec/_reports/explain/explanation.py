@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from autoprec._passes.loss_head.finding import ESCAPES
 from autoprec._policy import safety
 from autoprec._reports import render
 from autoprec._reports.explain.folding import fold
@@ -130,7 +131,9 @@ class Explanation(render.Shown):
         total = render.count_text(self.matmul_flops)
         share = f"Narrow matmul FLOPs: {render.percent_text(self.narrow_share)} of {total}"
         unseen = bool(self.hidden)
+        outside = [x for x in self.declined if x.reason.startswith(ESCAPES)]
         blocks: list[render.Block] = [
+            *_findings("No rewrite {.name}", outside, WARN),
             render.Sheet("What runs in which precision", headings, rows, ["FLOPs"]),
             Phrase(share if self.matmul_flops else f"There are no matmuls{' in sight' * unseen}."),
         ]
@@ -141,7 +144,7 @@ class Explanation(render.Shown):
         return [
             *blocks,
             *_findings("Rewrite {.name}", self.rewrites, ""),
-            *_findings("No rewrite {.name}", self.declined, ""),
+            *_findings("No rewrite {.name}", (x for x in self.declined if x not in outside), ""),
             *_findings("Duplicate {.name}", self.duplicates, WARN),
             *_findings("Rule {.use}", by_use, ""),
             *_findings("Wide matmul", self.wide_matmuls, WARN),
