@@ -34,6 +34,7 @@ py_library(
         deps = [":examples"],
     )
     for example in [
+        "dpo_llama",
         "equinox_mlp",
         "finetune_llama",
         "flax_nnx",

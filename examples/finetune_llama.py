@@ -74,10 +74,10 @@ def add_adapters(model: llama_model.Llama, rank: int, rngs: nnx.Rngs) -> None:
                 setattr(module, name, nnx.LoRA(*sizes, base_module=layer, rngs=rngs))
 
 
-def total_loss(model: llama_model.Llama, batch: Batch) -> jax.Array:
+def total_loss(model: llama_model.Llama, batch: Batch, axis: int | None = None) -> jax.Array:
     logits = model(batch.tokens, batch.documents, batch.positions)
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(batch.targets, 0))
-    return losses.sum(where=batch.targets >= 0)
+    return losses.sum(axis, where=batch.targets >= 0)
 
 
 def mean_loss(model: llama_model.Llama, batch: Batch) -> jax.Array:
@@ -107,6 +107,11 @@ def make_optimizer(policy: autoprec.Policy, rate: float, steps: int, loss_scale:
     schedule = optax.warmup_cosine_decay_schedule(rate / 10, rate, steps // 10, steps, rate / 10)
     adam = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
     return autoprec.optimizer(adam, policy, loss_scale=loss_scale)
+
+
+def frozen_dtype(policy: autoprec.Policy) -> Any:
+    """Returns the dtype for the frozen weights, or None to keep the checkpoint's."""
+    return policy.param_dtype or (np.float32 if policy.compute == "f32" else None)
 
 
 def shard(mesh: Mesh, dtype: Any, vocabulary: int, weight: np.ndarray) -> jax.Array:
@@ -156,11 +161,8 @@ def run() -> None:
     policy, text = FLAGS.precision, read_text(path, FLAGS.encoding)
     fields, weights, tokenizer = pretrained.read(FLAGS.model)
     config = llama_model.read_config(fields)
-    if FLAGS.context > config.max_position_embeddings:
-        sys.exit(f"--context is more than the model's {config.max_position_embeddings} tokens.")
     data = read_data(text, tokenizer, fields)
-    if (data.tokens >= config.vocab_size).any():
-        sys.exit(f"The tokenizer has more than the model's {config.vocab_size} tokens.")
+    llama_model.check_fit(config, FLAGS.context, data.tokens)
 
     mesh = Mesh(jax.devices(), "data")
     everywhere = NamedSharding(mesh, PartitionSpec())
@@ -170,10 +172,8 @@ def run() -> None:
     if batch != FLAGS.batch:
         print(f"Using --batch={batch}, so that it splits over micro-batches and devices.")
 
-    # Frozen weights stay in the checkpoint's dtype, except in a float32 run. Adapters are float32.
-    dtype = policy.param_dtype or (np.float32 if policy.compute == "f32" else None)
     model = llama_model.load(
-        config, weights, functools.partial(shard, mesh, dtype, config.vocab_size)
+        config, weights, functools.partial(shard, mesh, frozen_dtype(policy), config.vocab_size)
     )
     checksum = sum(zlib.crc32(weight.tobytes()) for weight in weights.values())
     del weights

@@ -242,6 +242,16 @@ def read_config(fields: dict[str, Any]) -> Config:
     return Config(**{name: fields[name] for name in names if name in fields})
 
 
+def check_fit(config: Config, context: int, tokens: np.ndarray) -> None:
+    """Refuses a context that is too long for the model, and tokens that it has no embedding for."""
+    if context > config.max_position_embeddings:
+        raise ModelError(
+            f"--context is more than the model's {config.max_position_embeddings} tokens."
+        )
+    if (tokens >= config.vocab_size).any():
+        raise ModelError(f"The tokenizer has more than the model's {config.vocab_size} tokens.")
+
+
 def load(config: Config, weights: dict[str, np.ndarray], place: Callable[..., Any]) -> Llama:
     """Returns the model with published weights, which `place` puts on the devices one by one."""
     model = nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0)))

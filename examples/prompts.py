@@ -29,20 +29,25 @@ def end_tokens(config: dict[str, Any]) -> list[int]:
     return ends if isinstance(ends, list) else [ends]
 
 
-def parse(text: str, path: str, tokenizer: Any, ends: list[int]) -> list[Example]:
-    """Returns an example for each line of `text` that is not blank. Errors name `path`."""
+def parse(
+    text: str, path: str, tokenizer: Any, ends: list[int], field: str = "answer", hint: str = FORMAT
+) -> list[Example]:
+    """Returns an example for each line of `text` that is not blank, with `field` as its answer.
+
+    Errors name `path`, and end with `hint` if the line has the wrong form.
+    """
     examples = []
     # Not splitlines(), which also splits at characters that a JSON string may hold.
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
         where = f"Line {number} of {path!r}"
-        prompt, answer = _strings(line, where)
+        prompt, answer = _strings(line, where, field, hint)
         # Apart, so that the prompt has the tokens that it will have when there is no answer yet.
         prompt = tokenizer.encode(prompt).ids
         answer = tokenizer.encode(answer, add_special_tokens=False).ids
         if not prompt or not answer:
-            name = "answer" if prompt else "prompt"
+            name = field if prompt else "prompt"
             raise TextError(f'{where} has an empty "{name}". Fill it in, or remove the line.')
         end = [] if answer[-1] in ends else ends[-1:]  # Llama 3 lists the end of a turn last.
         examples.append(Example(np.int32([*prompt, *answer, *end]), len(prompt), number))
@@ -66,16 +71,16 @@ def fitting(examples: list[Example], context: int, *, skip_long: bool) -> list[E
     return [example for example in examples if example.size <= context]
 
 
-def _strings(line: str, where: str) -> tuple[str, str]:
+def _strings(line: str, where: str, field: str, hint: str) -> tuple[str, str]:
     try:
         fields = json.loads(line)
     except json.JSONDecodeError as error:
-        raise TextError(f"{where} is not JSON at column {error.colno}. {FORMAT}") from None
+        raise TextError(f"{where} is not JSON at column {error.colno}. {hint}") from None
     if not isinstance(fields, dict):
-        raise TextError(f"{where} is not a JSON object. {FORMAT}")
-    for name in ("prompt", "answer"):
+        raise TextError(f"{where} is not a JSON object. {hint}")
+    for name in ("prompt", field):
         if name not in fields:
-            raise TextError(f'{where} has no "{name}" among {json.dumps(list(fields))}. {FORMAT}')
+            raise TextError(f'{where} has no "{name}" among {json.dumps(list(fields))}. {hint}')
         if not isinstance(fields[name], str):
             value = json.dumps(fields[name])
             raise TextError(f'{where} has {value:.40} as its "{name}". Make that a quoted string.')
@@ -84,4 +89,4 @@ def _strings(line: str, where: str) -> tuple[str, str]:
         except UnicodeEncodeError as error:
             half = json.dumps(error.object[error.start])
             raise TextError(f"{where} has {half}, which is half a character. Remove it.") from None
-    return fields["prompt"], fields["answer"]
+    return fields["prompt"], fields[field]

@@ -83,6 +83,8 @@ def test_both_heads_are_chunked_at_the_default_sizes(example):
     report = autoprec.explain(loss)(model, nnx.clone(model), batch, 0.1)
     assert "loss_head" in {x.name for x in report.rewrites}
     assert "loss_head" not in {x.name for x in report.declined + report.duplicates}
+    program = jax.jit(loss).lower(model, nnx.clone(model), batch, 0.1).as_text()
+    assert "{}x{}x49152x".format(*shape) not in program  # Neither model's whole logits.
 
 
 @pytest.mark.parametrize(
