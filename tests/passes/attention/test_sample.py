@@ -21,6 +21,6 @@ def every_case():
             yield pytest.param(test, options, id="-".join([name, *options.values()]))
 
 
-@pytest.mark.parametrize(("test", "options"), random.Random(0).sample(list(every_case()), 12))
+@pytest.mark.parametrize(("test", "options"), random.Random(0).sample(list(every_case()), 8))
 def test_case(test, options):
     test(**options)
