@@ -45,11 +45,12 @@ def _pin(array: Array) -> Array:
 
 @jax.custom_jvp
 def standing_in(value: Array, array: Array) -> Array:
-    """Returns `value` with the derivative of `array`, which then need not be computed."""
+    """Returns `value` with the derivatives of `array`, which then need not be computed."""
     return value
 
 
-standing_in.defjvp(lambda xs, dots: (xs[0], dots[1]))
+# The rule calls the function again, or a second derivative would be `value`'s.
+standing_in.defjvp(lambda xs, dots: (standing_in(*xs), dots[1]))
 
 
 class Value:

@@ -81,8 +81,12 @@ class _OnePass(Rule):
         if operands[0].dtype != operands[1].dtype:  # See `WideSum`.
             narrow = min((x.dtype for x in operands[:2]), key=lambda dtype: dtype.itemsize)
             operands = [*(x.astype(narrow) for x in operands[:2]), *operands[2:]]
-        alone = hardware is None or hardware.devices == 1
-        if not self.is_sum or (alone and self.dtype != F32):
+        # A CPU gains nothing from a wide sum, and under JAX 0.10 it has no kernel for one.
+        wide = self.is_sum and self.dtype == F32 and operands[0].dtype != F32
+        if wide and hardware and hardware.platform == "other":
+            rounded = dataclasses.replace(self, dtype=operands[0].dtype)
+            return rounded.evaluate(operands, hardware).astype(F32)
+        if not self.is_sum or hardware is None or (hardware.devices == 1 and not wide):
             return self.op.apply(operands, self.dtype, None)
 
         def apply(eqn: Eqn, arrays: list[Array]) -> list[Any]:

@@ -87,11 +87,13 @@ def varying_alike(*arrays: Array) -> Sequence[Any]:
     return [core.pvary(x, tuple(varying - jax.typeof(x).mat.varying)) for x in arrays]
 
 
-def row_major(tree: Any) -> Any:
+def row_major(tree: Any, devices: int) -> Any:
     """Returns the arrays, so that XLA lays out each of the large ones as its shape reads.
 
     It would do so around a kernel, but not around a branch that holds one.
     """
+    if devices > 1 and jax.__version_info__ < (0, 12, 1):  # It would gather the arrays for that.
+        return tree
 
     def pinned(x: Array) -> Array:
         layout = Layout(tuple(range(x.ndim)))

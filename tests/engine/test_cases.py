@@ -204,3 +204,13 @@ def test_a_weight_shared_by_many_layers(dtype):
     w = jnp.ones((2, 2), dtype)
     assert jax.grad(loss)(w.astype(jnp.bfloat16))[0, 0] == 256
     assert jax.grad(autocast("bf16")(loss))(w)[0, 0] == 272
+
+
+def test_a_weight_shared_by_a_scans_steps_has_a_second_derivative():
+    def loss(w):
+        steps = jax.lax.scan(lambda h, _: (h @ w, None), jnp.eye(2, dtype=w.dtype), length=3)
+        return jnp.trace(steps[0]).astype(jnp.float32)
+
+    w = jnp.eye(2, dtype=jnp.bfloat16)
+    curvature = jax.jvp(jax.grad(autocast("bf16")(loss)), (w,), (w,))[1]
+    np.testing.assert_array_equal(curvature.astype(jnp.float32), 6 * np.eye(2))

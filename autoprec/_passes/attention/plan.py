@@ -210,4 +210,4 @@ def _softmax_body(eqn: Eqn) -> AnyJaxpr | None:
         results = _jax.bind(op, arrays)
         return lax.stop_gradient(results) if safety.has(op, safety.EXTREME) else results
 
-    return _jax.retrace(body, lambda *xs: _jax.evaluate(_jax.inlined(body), xs, apply))
+    return _jax.trace(lambda *xs: _jax.evaluate(_jax.inlined(body), xs, apply), body.in_avals)

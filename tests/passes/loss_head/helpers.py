@@ -65,7 +65,8 @@ def assert_close(got, want, tolerance):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         a, b, finite = np.asarray(a, np.float64), np.asarray(b, np.float64), np.isfinite(b)
         np.testing.assert_array_equal(a[~finite], b[~finite])
-        assert np.linalg.norm(a[finite] - b[finite]) <= tolerance * np.linalg.norm(b[finite])
+        error = np.linalg.norm(a[finite] - b[finite])
+        assert error <= tolerance * np.linalg.norm(b[finite]), (error, np.linalg.norm(b[finite]))
 
 
 def check(cast, plain, args=(X, W, Y), values=1e-5, grads=2**-7):

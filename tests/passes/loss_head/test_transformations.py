@@ -32,6 +32,10 @@ def squares(x, w, y):
     return (ce(x @ w, y).mean(1) ** 2).sum()
 
 
+def log_probs(x, w, y):
+    return -jnp.take_along_axis(jax.nn.log_softmax(x @ w), y[..., None], -1).mean()
+
+
 def along(fn):
     """Returns the derivative of `fn` in a fixed direction, as a function like it."""
     return lambda x, w, y: jax.jvp(lambda x, w: fn(x, w, y), (x, w), (X[::-1], W[::-1]))[1]
@@ -58,7 +62,8 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "loss"), [*((name, mean) for name in TRANSFORMS), ("grad_of_grad", squares)]
+    ("name", "loss"),
+    [*((name, mean) for name in TRANSFORMS), *(("grad_of_grad", x) for x in (squares, log_probs))],
 )
 def test_it_stays_chunked_under(name, loss):
     transform = TRANSFORMS[name]

@@ -98,7 +98,7 @@ class _Call:
         reach = reach_of(kernel, masks, here)
         self._batch = Batch(kernel, masks, reach, xs)
         if not self._batch.bare:
-            self._batch.operands = _jax.row_major(self._batch.operands)
+            self._batch.operands = _jax.row_major(self._batch.operands, self._target.unsharded)
         self._forms = [Form(reach, {})]
         if not self._batch.covered:
             self._forms = [*self._small_forms(reach, here), Form(reach, None)]
@@ -130,14 +130,14 @@ class _Call:
         if batch.masks.hiding and kernel.softmax.dead:
             out = jnp.where(_spread(batch.flat & ~unfit), kernel.dead_rows(batch.operands[2]), out)
         lse = [jnp.where(unfit, _UNFIT, jnp.where(batch.rows.ordinary, x, _LEFT_OUT)) for x in lse]
-        return [kernel.finish(_jax.row_major(out)), *lse]
+        return [kernel.finish(_jax.row_major(out, self._target.unsharded)), *lse]
 
     def backward(self, result: Array, lse: Array, cotangent: Array) -> Some:
         """Returns the gradients of the moving inputs."""
         kernel, batch, xs = self._kernel, self._batch, self._xs
         out, given = kernel.unarrange(result), kernel.unarrange(cotangent)
         if not batch.bare:
-            out, given = _jax.row_major((out, given))
+            out, given = _jax.row_major((out, given), self._target.unsharded)
         own = [i for i in self._moving if i in kernel.roles.operand_inputs]
         rest = {i: xs[i] for i in self._moving if i not in own}
         sent = _spread(lse < _LEFT_OUT)
@@ -183,7 +183,7 @@ class _Call:
                     lambda v: jnp.where(flat, kernel.dead_rows(v), out), batch.operands[2]
                 )
                 grads[2] += filled[1](given)[0]
-            grads = _jax.row_major(grads)
+            grads = _jax.row_major(grads, self._target.unsharded)
         found = others | _jax.pulled(lambda *xs: kernel.operands(xs), xs, own)[1](grads)[0]
         return {i: found[i] for i in self._moving}
 
