@@ -92,6 +92,22 @@ def test_a_norm_of_equal_rows_meets_its_own_mean():
     assert abs(grad).max() < 1  # It is 0, and a rounding of h would make it thousands.
 
 
+@pytest.mark.parametrize("compute", ["bf16", "fp16"])
+@pytest.mark.parametrize("name", ["relu", "maximum"])
+def test_a_norm_and_a_relu_have_a_second_derivative(compute, name):
+    relu = {"relu": jax.nn.relu, "maximum": lambda x: jnp.maximum(x, 0)}[name]
+
+    def loss(w):
+        h = (X + 1) @ w
+        normed = (h - h.mean(0, keepdims=True)) * lax.rsqrt(h.var(0, keepdims=True))
+        return ((relu(normed + B) @ V) ** 2).mean()
+
+    def curvature(fn):
+        return jax.jit(lambda w: jax.jvp(jax.grad(fn), (w,), (V,))[1])(W)
+
+    assert relative_error(curvature(autocast(compute)(loss)), curvature(loss)) < 0.05
+
+
 @pytest.mark.parametrize("pooled", [False, True], ids=["alone", "pooled"])
 @pytest.mark.parametrize("name", programs.RELUS)
 def test_each_relu_keeps_its_derivative_at_zero_and_saves_no_mask(name, pooled):
