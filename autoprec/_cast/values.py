@@ -49,8 +49,14 @@ def standing_in(value: Array, array: Array) -> Array:
     return value
 
 
-# The rule calls the function again, or a second derivative would be `value`'s.
+@jax.custom_jvp
+def standing_in_once(value: Array, array: Array) -> Array:
+    """The same for one derivative. The next reads `value`'s own, which must be the true one."""
+    return value
+
+
 standing_in.defjvp(lambda xs, dots: (standing_in(*xs), dots[1]))
+standing_in_once.defjvp(lambda xs, dots: (xs[0], dots[1]))
 
 
 class Value:

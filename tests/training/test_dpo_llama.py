@@ -8,9 +8,9 @@ import jax
 import numpy as np
 import pytest
 from absl import flags
-from flax import nnx
 
 import autoprec
+from tests.optional import nnx
 from tests.training.test_finetune_llama import CONFIG, EXAMPLES, WORDS, save_model
 
 PAIRS = [("the cat", "sat on a mat", "and"), ("a", "cat", "mat on the cat")]

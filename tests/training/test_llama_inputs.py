@@ -10,9 +10,9 @@ import jax
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import autoprec
+from tests.optional import nnx
 from tests.training.test_finetune_llama import CONFIG, EXAMPLES, LAYER, LLAMA3, SHAPES, save_model
 
 # Float32 sums of a few terms in another order, in results of about 1.

@@ -10,7 +10,7 @@ from jax.interpreters import ad, batching, mlir
 
 from autoprec import _jax
 from autoprec._cast.region import CURRENT
-from autoprec._cast.values import standing_in
+from autoprec._cast.values import standing_in_once
 from autoprec._jax import Array, Aval, Primitive, Some
 from autoprec._passes.loss_head.loops import Loops
 from autoprec._policy.dtypes import F32
@@ -33,7 +33,7 @@ def differentiable(loops: Loops, means: Sequence[int], plain: bool) -> Callable[
         """Takes what the chunks kept too, so that only their derivatives need another loop."""
         arrays, kept = arrays[: -len(loops.kept_avals)], arrays[-len(loops.kept_avals) :]
         made = loops.chunks(*arrays)
-        return loops.finish(list(map(standing_in, kept, made)), arrays)
+        return loops.finish(list(map(standing_in_once, kept, made)), arrays)
 
     def jvp(arrays: Sequence[Array], dots: Some) -> tuple[list[Array], Some]:
         moved = loops.moved(list(dots))

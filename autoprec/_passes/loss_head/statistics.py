@@ -55,8 +55,12 @@ def _in_two_passes(x: Array) -> list[Array]:
 
 
 def _for_hardware(target: _jax.Hardware, x: Array) -> Sequence[Array]:
-    """A CPU cannot vectorise the running sum, and its second pass finds the row in its cache."""
-    if target.platform != "cuda" or jax.typeof(x).sharding.mesh.explicit_axes:
+    """A CPU cannot vectorise the running sum, and its second pass finds the row in its cache.
+
+    If a row is split over devices, XLA would gather each part's running sum, which sends more.
+    """
+    may_be_split = target.unsharded > 1 or jax.typeof(x).sharding.mesh.explicit_axes
+    if target.platform != "cuda" or may_be_split:
         return _in_two_passes(x)
     return _running(x)
 

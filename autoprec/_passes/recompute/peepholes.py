@@ -11,7 +11,7 @@ from jax import lax
 
 from autoprec import _jax
 from autoprec._cast import marks
-from autoprec._cast.values import cast, rounded
+from autoprec._cast.values import cast, rounded, standing_in_once
 from autoprec._jax import AnyJaxpr, Array, Atom, DType, Eqn, Jaxpr, Params, Var, size_of
 from autoprec._passes.recompute import relu
 from autoprec._policy import safety
@@ -161,16 +161,7 @@ def _rounding_gradient(var: Var, dtype: np.dtype) -> tuple[Var, Edit]:
 def _centred(variables: Sequence[Var], env: Mapping[Any, Any]) -> Any:
     """Autodiff would make another pass for `-sum(g * gain)`, where `-gain * sum(g)` will do."""
     difference, x, mean, gain = (env[var] for var in variables)
-    return _with_mean_gradient(lax.mul(_with_mean_held(difference, x), gain), mean, gain)
-
-
-@jax.custom_jvp
-def _with_mean_held(difference: Any, x: Any) -> Any:
-    """Returns `x - mean`. Only its first derivative is `x`'s: a second one needs the mean's too."""
-    return difference
-
-
-_with_mean_held.defjvp(lambda xs, dots: (xs[0], dots[1]))
+    return _with_mean_gradient(lax.mul(standing_in_once(difference, x), gain), mean, gain)
 
 
 @jax.custom_jvp
