@@ -37,15 +37,19 @@ def widen(tree: Any) -> Any:
     return cast_tree(tree, F32, is_narrow)
 
 
-def split_arrays(tree: Any) -> tuple[list[Any], list[Any], Callable[[Sequence[Any]], Any]]:
+def split_arrays(
+    tree: Any, also: Callable[[Any], bool] = lambda _: False
+) -> tuple[list[Any], list[Any], Callable[[Sequence[Any]], Any]]:
     """Returns the key paths of a tree's arrays, those arrays, and a function that puts others back.
 
-    A `jax.ShapeDtypeStruct` counts as an array. The function holds none, so no tracer escapes.
+    A `jax.ShapeDtypeStruct` counts as an array, and so does what `also` picks. The function holds
+    none, so no tracer escapes.
     """
     pairs, structure = jax.tree.flatten_with_path(tree)
     kinds = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
-    slots = [i for i, (_, leaf) in enumerate(pairs) if isinstance(leaf, kinds)]
-    others = [None if isinstance(leaf, kinds) else leaf for _, leaf in pairs]
+    picked = [isinstance(leaf, kinds) or also(leaf) for _, leaf in pairs]
+    slots = [i for i, is_array in enumerate(picked) if is_array]
+    others = [None if picked[i] else leaf for i, (_, leaf) in enumerate(pairs)]
 
     def join(arrays: Sequence[Any]) -> Any:
         given = dict(zip(slots, arrays, strict=True))

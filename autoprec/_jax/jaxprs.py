@@ -355,16 +355,17 @@ def structure(jaxpr: AnyJaxpr, what: Callable[[Eqn], Hashable] | None = None) ->
     return inputs, eqns, tuple(map(name, jaxpr.outvars))
 
 
-def checkpoint(fn: Callable[..., list[Any]], *trees: Any) -> list[Any]:
+def checkpoint(fn: Callable[..., list[Any]], *trees: Any, barrier: bool = False) -> list[Any]:
     """Returns `fn(*trees)`, all of which autodiff leaves to the pass that needs a result.
 
-    `jax.checkpoint` cannot do so inside a derivative rule once `jax_remat3` is set.
+    `jax.checkpoint` cannot do so inside a derivative rule once `jax_remat3` is set. With a
+    `barrier`, XLA can neither share the work with the forward pass nor start it before it is due.
     """
     arrays, tree = jax.tree.flatten(trees)
     closed = trace(lambda *xs: fn(*jax.tree.unflatten(tree, xs)), list(map(jax.typeof, arrays)))
     ops, consts = split_closed(closed)
     jaxpr = assemble([*ops.constvars, *ops.invars], ops.outvars, ops.eqns)
-    options = {"prevent_cse": False, "differentiated": False, "policy": None}
+    options = {"prevent_cse": barrier, "differentiated": False, "policy": None}
     return remat_p.bind(*consts, *arrays, jaxpr=jaxpr, **options)
 
 

@@ -38,7 +38,7 @@ def rebind(eqn: Eqn, runs: Sequence[Run], operands: Sequence[Any], state: Any = 
         eqn: The call.
         runs: For each body of `to_run(eqn)`, a function from its inputs and the state to its
             results and the next state. A scan's also gets the index of its row.
-        operands: Each may be a pytree of arrays that broadcast to its shape, and keep its rank.
+        operands: Each may be a pytree of arrays of its rank, which are cut as it is or broadcast.
         state: A pytree that loops carry, and that every device has whole.
     """
     return _CALLS[eqn.primitive.name](eqn, runs, operands, state)
@@ -104,7 +104,7 @@ def _shard_map(eqn: Eqn, runs: Sequence[Run], operands: Sequence[Any], state: An
     def specs(operand: Any, atom: Atom, spec: jax.P) -> Any:
         def fitted(x: Any) -> jax.P:  # An axis that is broadcast has nothing to split.
             axes = zip(spec, np.shape(x), atom.aval.shape, strict=False)
-            return spec.update(partitions=[name if n == whole else None for name, n, whole in axes])
+            return spec.update(partitions=[None if n == 1 < whole else x for x, n, whole in axes])
 
         return spec if jax.tree_util.all_leaves([operand]) else jax.tree.map(fitted, operand)
 

@@ -1,6 +1,5 @@
 """`for_inference`: a function and its weights, ready to serve."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,19 +10,13 @@ import numpy as np
 from autoprec._blocks.context import autocast
 from autoprec._cast.misses import warn
 from autoprec._cast.region import CURRENT
-from autoprec._formats.int8 import to_int8
-from autoprec._formats.operands import largest
-from autoprec._formats.scaling import to_fp8
 from autoprec._passes.loss_head.planning import FOR_AN_OUTER_BLOCK
 from autoprec._policy.dtypes import F32, FP16, FP16_MAX, squash, suggest
-from autoprec._policy.fp8 import Scaled
 from autoprec._policy.policy import PolicyLike, get_policy
-from autoprec._serving import reads, stored, trees
+from autoprec._serving import codes, reads, running, trees
+from autoprec._serving.converting import Storage
 
-_ROUNDINGS = {
-    "int8": to_int8,
-    "fp8": lambda x, axes: to_fp8(x, largest(x, axes), Scaled("e4m3")),
-}
+_KINDS = (*codes.BY_CHANNEL, *codes.LEVELS)
 
 
 def for_inference(
@@ -36,7 +29,9 @@ def for_inference(
     so is an embedding that is tied to one. The rest stay as they are. Put `jax.jit` around `serve`.
 
     The weights are dicts and lists of arrays, laid out and sharded like `params`. Only the shapes
-    of `example_args` matter. If `params` holds shapes too, so do the weights.
+    of `example_args` matter. If `params` holds shapes too, so do the weights. Parameters are
+    converted one at a time, so they may be memory maps, or arrays that `np.asarray` loads.
+    Gradients flow through `serve` to its other arguments, such as LoRA's adapters.
 
     Args:
         fn: A pure function whose first argument is the parameters: a pytree, or an NNX or
@@ -44,6 +39,8 @@ def for_inference(
         policy: Anything that `get_policy` accepts.
         weights: `"int8"` or `"fp8"` stores those parameters in 8 bits instead, each as a dict of
             `"values"` and float32 `"scales"`, one for each output channel.
+            `"int4"` or `"nf4"` stores two values a byte, with a scale for each 32, and large
+            embeddings in int8. A head stays in 16 bits, as does a layer with a 16-bit module rule.
 
     >>> import autoprec, jax.numpy as jnp
     >>> def model(params, x):
@@ -63,24 +60,24 @@ def for_inference(
                 f"for_inference found no array in the parameters, a {type(params).__name__}. Pass "
                 "them first, as a pytree or as an NNX or Equinox module."
             )
-        program, _, _ = _trace(cast_fn, outline, arrays, example_args, example_kwargs)
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) if trees.is_lazy(x) else x for x in arrays]
+        program, _, _ = _trace(cast_fn, outline, shapes, example_args, example_kwargs)
+        packs = bits in codes.LEVELS and policy.compute_dtype != F32
         forms = [
             form if form and reads.holds_at_any_batch_size(form, policy) else None
-            for form in reads.forms(program, len(arrays))
+            for form in reads.forms(program, len(arrays), policy.compute_dtype if packs else None)
         ]
         if not any(forms) and (bits or policy.compute_dtype != F32):
             warn(
                 f"for_inference left every parameter as it is: under {policy}, none is read by "
                 "16-bit matmuls alone. autoprec.explain shows what each matmul runs in."
             )
-        for path, x, form in zip(outline.paths, arrays, forms, strict=True):
-            if form and form.dtype == FP16:
-                _check_range(x, trees.name(path))
-        saved = [_store(x, form, bits) for x, form in zip(arrays, forms, strict=True)]
+        storages = [f and Storage.of(f, x.shape, bits) for x, f in zip(arrays, forms, strict=True)]
+        saved = list(map(_saved, arrays, storages, outline.paths))
         # `serve` must hold no array, so that the caller can free the wide parameters.
         dtypes = [aval.dtype for aval in program.in_avals[: len(arrays)]]
-        serve = _server(cast_fn, outline, dtypes, forms, trees.Schema(outline.paths, saved))
-        return serve, trees.plain(outline, saved)
+        schema = trees.Schema(outline.paths, saved, [x.also_reads if x else () for x in storages])
+        return _server(cast_fn, outline, dtypes, storages, schema), trees.plain(outline, saved)
 
     return prepare
 
@@ -89,19 +86,17 @@ def _server(
     fn: Callable[..., Any],
     outline: trees.Outline,
     dtypes: Sequence[np.dtype],
-    forms: Sequence[reads.Form | None],
+    storages: Sequence[Storage | None],
     schema: trees.Schema,
 ) -> Callable[..., Any]:
     def serve(weights: Any, /, *args: Any, **kwargs: Any) -> Any:
-        operands, shapes = [], []
-        for x, dtype, form in zip(schema.read(weights), dtypes, forms, strict=True):
-            values, scales = (x["values"], x["scales"]) if isinstance(x, dict) else (x, None)
-            operands.append(
-                stored.Stored(jnp.asarray(values), scales, form.dtype, dtype) if form else x
-            )
-            shapes.append(jax.typeof(values).update(dtype=dtype))
+        loaded = [
+            storage.load(x, dtype) if storage else (x, jax.typeof(x).update(dtype=dtype))
+            for x, dtype, storage in zip(schema.read(weights), dtypes, storages, strict=True)
+        ]
+        operands, shapes = zip(*loaded, strict=True)
         program, others, results = _trace(fn, outline, shapes, args, kwargs)
-        if wide := reads.read_wider(program, forms):
+        if wide := reads.read_wider(program, [x and x.form for x in storages]):
             raise ValueError(
                 f"With these arguments {trees.name(outline.paths[wide[0]])} is read in more than "
                 "the 16 bits that are stored, so the result would differ from autocast's. Keep it "
@@ -109,12 +104,9 @@ def _server(
             )
         if CURRENT.value and CURRENT.value.policy and not CURRENT.value.eager:
             # The block around this call may hold a loss, so it decides how a large head runs.
-            token = FOR_AN_OUTER_BLOCK.set(True)
-            try:
+            with FOR_AN_OUTER_BLOCK(True):
                 program, others, results = _trace(fn, outline, shapes, args, kwargs)
-            finally:
-                FOR_AN_OUTER_BLOCK.reset(token)
-        return results.fill(stored.run(program, *operands, *others))
+        return results.fill(running.run(program, *operands, *others))
 
     return serve
 
@@ -152,13 +144,13 @@ def _check_unchanged(tree: Any, outline: trees.Outline, given: list[Any], out: l
 def _rounding(weights: Any) -> str | None:
     if weights is None:
         return None
-    if isinstance(weights, str) and squash(weights) in _ROUNDINGS:
+    if isinstance(weights, str) and squash(weights) in _KINDS:
         return squash(weights)
     shown = repr(weights) if isinstance(weights, str) else f"<{type(weights).__name__}>"
-    hint = suggest(weights, _ROUNDINGS) if isinstance(weights, str) else ""
+    hint = suggest(weights, _KINDS) if isinstance(weights, str) else ""
     raise ValueError(
-        f"weights={shown} is not a way to store weights.{hint} Use 'int8', 'fp8', or None for the "
-        "policy's 16 bits."
+        f"weights={shown} is not a way to store weights.{hint} Use 'int8', 'fp8', 'int4', 'nf4', "
+        "or None for the policy's 16 bits."
     )
 
 
@@ -173,30 +165,8 @@ def _check_range(x: Any, name: str) -> None:
         )
 
 
-def _store(x: Any, form: reads.Form | None, bits: str | None) -> Any:
-    """Returns one parameter in its form, where it was."""
-    if form is None:
-        return x
-    convert = functools.partial(_convert, dtype=form.dtype, axes=form.summed, bits=bits)
-    is_abstract = isinstance(x, jax.ShapeDtypeStruct)
-    saved = jax.eval_shape(convert, x) if is_abstract else convert(x)
-    sharding = getattr(x, "sharding", None)
-
-    def place(y: Any) -> Any:
-        where = sharding
-        if isinstance(where, jax.NamedSharding) and y.shape != x.shape:
-            spec = (None if i in form.summed else axis for i, axis in enumerate(where.spec))
-            where = where.update(spec=jax.P(*spec))
-        if is_abstract:
-            return jax.ShapeDtypeStruct(y.shape, y.dtype, sharding=where)
-        return jax.device_put(y, where) if isinstance(where, jax.NamedSharding) else y
-
-    return jax.tree.map(place, saved)
-
-
-@functools.partial(jax.jit, static_argnames=("dtype", "axes", "bits"))
-def _convert(x: jax.Array, dtype: np.dtype, axes: tuple[int, ...], bits: str | None) -> Any:
-    with autocast(enabled=False):
-        if bits is None or not axes:  # With no axis to share it, each value would need a scale.
-            return x.astype(dtype)
-        return dict(zip(("values", "scales"), _ROUNDINGS[bits](x.astype(F32), axes), strict=True))
+def _saved(x: Any, storage: Storage | None, path: trees.Path) -> Any:
+    x = np.asarray(x) if trees.is_lazy(x) else x
+    if storage and storage.form.dtype == FP16:
+        _check_range(x, trees.name(path))
+    return storage.save(x) if storage else x

@@ -1,8 +1,4 @@
-"""Runs a program that was traced for wide parameters on stored ones.
-
-A stored weight goes through moves, calls and loops as it is, and is widened only for the op that
-reads it. Widening it up front would copy a whole stack of scanned layers for each token.
-"""
+"""A weight as it is stored, and what a move does to it. Nothing here widens more than it must."""
 
 import dataclasses
 import functools
@@ -15,78 +11,105 @@ import numpy as np
 from jax import lax
 
 from autoprec import _jax
-from autoprec._formats.bilinear import Bilinear, sharded_like
-from autoprec._formats.dots import arrange
-from autoprec._formats.matmul import Matmul
-from autoprec._jax import AnyJaxpr, Eqn
+from autoprec._formats.bilinear import sharded_like
+from autoprec._jax import Array, Eqn
 from autoprec._policy import safety
 from autoprec._policy.dtypes import F32
+from autoprec._serving.codes import Packing
 from autoprec._serving.moves import sources
+
+# The parameters that spell the sizes of a move's operand, and of its result.
+_OPERAND_SIZES, _RESULT_SIZES = ("limit_indices", "slice_sizes"), ("new_sizes", "shape")
 
 
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["values", "scales"],
-    meta_fields=["rounded", "dtype"],
+    meta_fields=["rounded", "dtype", "packing", "pending", "reason"],
 )
 @dataclasses.dataclass(frozen=True)
 class Stored:
-    """An array of type `dtype` that holds `values * scales`, rounded to the 16-bit `rounded`."""
+    """An array that holds `values * scales`.
+
+    Attributes:
+        values: In 16 or 8 bits, or packed.
+        scales: None if the values need none.
+        rounded: The 16-bit dtype that the product is rounded to.
+        dtype: The dtype that the program sees.
+        packing: How 4-bit values are laid out.
+        pending: The moves that the array has yet to make, each with the index of its result. A
+            dot reads a transposed weight in place, and no move can cut through a group.
+        reason: Why it has more bits than were asked for, if it has.
+    """
 
     values: Any
-    scales: Any  # None if the values have 16 bits already.
+    scales: Any
     rounded: np.dtype
     dtype: np.dtype
+    packing: Packing | None = None
+    pending: tuple[tuple[Eqn, int], ...] = ()
+    reason: str = ""
+
+    @property
+    def order(self) -> list[int] | None:
+        """For each axis of the array, that of `values`; None if more than transposes are due."""
+        order = list(range(self.values.ndim))
+        for eqn, _ in self.pending:
+            if eqn.primitive is not lax.transpose_p:
+                return None
+            order = [order[axis] for axis in eqn.params["permutation"]]
+        return order
 
     def unscaled(self) -> "Stored":
-        """Returns the same array with 16-bit values."""
-        if self.scales is None:
-            return self
-        values = (self.values.astype(F32) * self.scales).astype(self.rounded)
-        return dataclasses.replace(self, values=values, scales=None)
+        """Returns the same array as plain 16-bit values."""
+        values = self.values
+        if self.packing:
+            aval = jax.typeof(values).update(shape=self.packing.shape(values.shape))
+            values = sharded_like(aval, self.packing.unpack)(values, self.scales)
+        elif self.scales is not None:
+            values = values.astype(F32) * self.scales
+        values = values.astype(self.rounded)
+        for eqn, index in self.pending:
+            values = _jax.bind(eqn, [values])[index]
+        return Stored(values, None, self.rounded, self.dtype, reason=self.reason)
+
+    def settled(self) -> "Stored":
+        """Returns the same array with no move pending."""
+        if (order := self.order) is None:
+            return self.unscaled()
+        packing, rank = self.packing, len(order)
+        packing = packing and packing._replace(axis=order.index(packing.axis % rank) - rank)
+        moved = jax.tree.map(lambda x: lax.transpose(x, order), self)
+        return dataclasses.replace(moved, packing=packing, pending=())
+
+    def deferring(self, eqn: Eqn) -> list["Stored"]:
+        """Returns the results of a move, which is left until they are read."""
+        results = range(len(eqn.outvars))
+        return [dataclasses.replace(self, pending=(*self.pending, (eqn, i))) for i in results]
 
 
-def run(jaxpr: AnyJaxpr, *operands: Any) -> list[Any]:
-    """Returns a jaxpr's results, as arrays. Any operand may be `Stored`."""
-    return _arrays(_jax.evaluate(jaxpr, operands, _apply))
-
-
-def _array(x: Any) -> Any:
+def array(x: Any) -> Array:
+    """Returns a value as the program would have it."""
     return x.unscaled().values.astype(x.dtype) if isinstance(x, Stored) else x
 
 
-def _arrays(operands: Sequence[Any]) -> list[Any]:
-    return list(map(_array, operands))
-
-
-def _apply(eqn: Eqn, operands: list[Any]) -> Sequence[Any]:
-    name, params = eqn.primitive.name, eqn.params
-    if not any(isinstance(x, Stored) for x in operands):
-        return _jax.bind(eqn, operands)
-    if name == _jax.JIT:
-        return _jit(eqn, operands)
-    if _jax.can_rebind(eqn):
-        return _call(eqn, operands)
-    x, *rest = operands
-    if name == "convert_element_type" and params["new_dtype"] in (F32, x.rounded):
-        if params["sharding"] is None and not params["weak_type"]:
-            return [dataclasses.replace(x, dtype=params["new_dtype"])]
-    elif safety.has(eqn, safety.TAKES):
-        return _move(eqn, x, rest)
-    elif name == "dot_general":
-        return _dot(eqn, operands)
-    elif name == _jax.CUSTOM_JVP:
-        return _custom_jvp(eqn, operands)
-    return _jax.bind(eqn, _arrays(operands))
-
-
-def _move(eqn: Eqn, x: Stored, indices: Sequence[Any]) -> list[Stored]:
-    if eqn.primitive.name in ("transpose", "pvary"):
-        return [jax.tree.map(lambda array: _jax.bind(eqn, [array])[0], x)]
+def move(eqn: Eqn, x: Stored, indices: Sequence[Array]) -> list[Stored]:
+    """Returns the results of an op that only takes elements of `x`."""
+    name, is_gathered = eqn.primitive.name, safety.has(eqn, safety.GATHERS)
+    if name == "pvary":
+        return [jax.tree.map(lambda part: _jax.bind(eqn, [part])[0], x)]
     # Explicit shardings forbid the slices below, and another device may have other scales.
-    if eqn.outvars[0].aval.sharding.mesh.explicit_axes or safety.has(eqn, safety.GATHERS):
-        x = x.unscaled()
-    if x.scales is None or eqn.primitive.name == "sharding_constraint":
+    is_typed = bool(eqn.outvars[0].aval.sharding.mesh.explicit_axes)
+    if name == "transpose":
+        return x.deferring(eqn)
+    if x.packing:
+        whole = x.order is not None and not is_typed
+        if results := whole and _packed(eqn, x.settled(), indices):
+            return results
+        if not indices and not is_gathered:
+            return x.deferring(eqn)
+    x = x.unscaled() if x.packing or is_typed or is_gathered else x.settled()
+    if x.scales is None or name == "sharding_constraint":
         return [dataclasses.replace(x, values=y) for y in _jax.bind(eqn, [x.values, *indices])]
 
     def compact(scales: jax.Array) -> jax.Array:
@@ -96,52 +119,38 @@ def _move(eqn: Eqn, x: Stored, indices: Sequence[Any]) -> list[Stored]:
         return scales
 
     # The scales carry what a gather gives out of bounds. XLA never stores their broadcast.
-    fill = {"fill_value": 1} if "fill_value" in eqn.params else {}
-    values = _jax.bind(eqn, [x.values, *indices], **fill)
+    values = _jax.bind(eqn, [x.values, *indices], **_filled(eqn))
     scales = _jax.bind(eqn, [jnp.broadcast_to(x.scales, x.values.shape), *indices])
-    return [Stored(v, compact(s), x.rounded, x.dtype) for v, s in zip(values, scales, strict=True)]
+    pairs = zip(values, scales, strict=True)
+    return [dataclasses.replace(x, values=v, scales=compact(s)) for v, s in pairs]
 
 
-def _dot(eqn: Eqn, operands: list[Any]) -> list[Any]:
-    """Scales the result. XLA's kernels widen 8 bits as they read them, but take no scales."""
-    side, out = int(isinstance(operands[1], Stored)), eqn.outvars[0].aval
-    x, op = operands[side], Bilinear.of(Matmul.of(eqn))
-    if (
-        x.scales is None
-        or out.sharding.spec.unreduced
-        or any(x.scales.shape[i] != 1 for i in op.summed(side))
-    ):
-        return _jax.bind(eqn, _arrays(operands))
-    operands[side] = x.values.astype(x.dtype)
-    (sums,) = _jax.bind(eqn, _arrays(operands), preferred_element_type=F32)
+def _packed(eqn: Eqn, x: Stored, indices: Sequence[Array]) -> list[Stored]:
+    """Moves bytes and scales alike, if the groups stay whole and in order. Otherwise gives none."""
+    assert x.packing
+    params, before = eqn.params, eqn.invars[0].aval.shape
+    old, groups = x.packing.axis % len(before), list(map(list, sources(eqn)))
+    along = [new for new, group in enumerate(groups) if old in group]
+    if len(along) != 1 or groups[new := along[0]] != [old]:
+        return []
+    joins = safety.has(eqn, safety.GATHERS) and not x.packing.padding
+    resized = any(var.aval.shape[new] != before[old] for var in eqn.outvars) and not joins
+    reverses = eqn.primitive is lax.rev_p and old in params["dimensions"]
+    points = old in getattr(params.get("dimension_numbers"), "start_index_map", ())
+    splits = eqn.primitive is lax.split_p and params["axis"] == old
+    if resized or reverses or points or splits or params.get("sharding") is not None:
+        return []
 
-    def scale(sums: jax.Array, scales: jax.Array) -> jax.Array:
-        return (sums * arrange(scales, op.axes[side], op.axes[2])).astype(out.dtype)
+    def bind(part: Array, **changed: Any) -> list[Array]:
+        for names, axis in ((_OPERAND_SIZES, old), (_RESULT_SIZES, new)):
+            for name in params.keys() & names:
+                changed[name] = tuple(_jax.swapped(params[name], {axis: part.shape[old]}))
+        return _jax.bind(eqn, [part, *indices], **changed)
 
-    return [sharded_like(out, scale)(sums, x.scales)]
-
-
-def _custom_jvp(eqn: Eqn, operands: list[Any]) -> list[Any]:
-    """Autocast makes such calls itself, so weights enter them. Only the rule gets wide ones."""
-    call = jax.custom_jvp(lambda operands: run(_jax.called(eqn), *operands))
-    call.defjvp(functools.partial(jax.jvp, lambda operands: _jax.bind(eqn, _arrays(operands))))
-    return call(operands)
-
-
-def _jit(eqn: Eqn, operands: Sequence[Any]) -> list[Any]:
-    def placed(x: Any, sharding: Any) -> Any:
-        is_free = sharding is None or isinstance(x, Stored)
-        return x if is_free else lax.with_sharding_constraint(x, sharding)
-
-    ins, outs = _jax.jit_shardings(eqn)
-    results = _jax.evaluate(_jax.called(eqn), list(map(placed, operands, ins)), _apply)
-    return list(map(placed, results, outs))
+    packing = x.packing._replace(axis=new - len(groups))
+    pairs = zip(bind(x.values, **_filled(eqn)), bind(x.scales), strict=True)
+    return [dataclasses.replace(x, values=v, scales=s, packing=packing) for v, s in pairs]
 
 
-def _call(eqn: Eqn, operands: Sequence[Any]) -> Sequence[Any]:
-    """A body returns arrays, so what a loop carries must start as one."""
-    bodies = _jax.to_run(eqn)
-    carried = {body.operands[i] for body in bodies for i in body.carries}
-    operands = [_array(x) if i in carried else x for i, x in enumerate(operands)]
-    runs = [lambda args, *_, body=body: (run(body.jaxpr, *args), None) for body in bodies]
-    return _jax.rebind(eqn, runs, operands)[0]
+def _filled(eqn: Eqn) -> dict[str, int]:
+    return {"fill_value": 1} if "fill_value" in eqn.params else {}

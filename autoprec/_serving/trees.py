@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from autoprec._cast.trees import split_arrays
 
@@ -19,8 +20,14 @@ class Outline(NamedTuple):
 
 def split(tree: Any) -> tuple[list[Any], Outline]:
     """Returns a pytree's arrays, and all else about it."""
-    paths, arrays, fill = split_arrays(tree)
+    paths, arrays, fill = split_arrays(tree, is_lazy)
     return arrays, Outline([tuple(map(_word, path)) for path in paths], fill)
+
+
+def is_lazy(leaf: Any) -> bool:
+    """Returns whether a leaf is an array that is read when asked for, as h5py's and zarr's are."""
+    is_array = isinstance(leaf, (jax.Array, np.ndarray, np.generic))
+    return not is_array and all(hasattr(leaf, name) for name in ("shape", "dtype", "__array__"))
 
 
 def plain(outline: Outline, items: Sequence[Any]) -> Any:
@@ -47,7 +54,11 @@ class _Slot(int):
 class Schema:
     """The paths and dtypes of the weights. Paths outlast a checkpoint, where node types may not."""
 
-    def __init__(self, paths: Sequence[Path], items: Sequence[Any]) -> None:
+    def __init__(
+        self, paths: Sequence[Path], items: Sequence[Any], others: Sequence[Sequence[Any]]
+    ) -> None:
+        """`others` has for each item any further dtypes that its values may have."""
+        self._others = {(*path, "values"): x for path, x in zip(paths, others, strict=True)}
         arrays, self._outline = split(list(items))
         self._dtypes = {
             (*paths[int(index)], *rest): x.dtype
@@ -61,7 +72,10 @@ class Schema:
         for path, dtype in self._dtypes.items():
             if path not in found:
                 problem = "is missing"
-            elif _canonical(found[path].dtype) != _canonical(dtype):
+            elif _canonical(found[path].dtype) not in (
+                _canonical(dtype),
+                *self._others.get(path, ()),
+            ):
                 problem = f"is {found[path].dtype}, not {dtype}"
             else:
                 continue

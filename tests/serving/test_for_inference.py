@@ -304,8 +304,8 @@ def test_mistakes_are_named():
     def fn(p, x, exact=False):
         return jnp.dot(x, p["w"], precision="highest" if exact else None)
 
-    with pytest.raises(ValueError, match=r"weights='int4'.*'int8', 'fp8'"):
-        autoprec.for_inference(fn, "bf16", weights="int4")
+    with pytest.raises(ValueError, match=r"weights='int2'.*'int8', 'fp8'"):
+        autoprec.for_inference(fn, "bf16", weights="int2")
     with pytest.raises(TypeError, match="no array in the parameters"):
         autoprec.for_inference(fn, "bf16")(object(), X)
     with pytest.warns(autoprec.AutocastWarning, match="left every parameter as it is"):

@@ -16,7 +16,10 @@ from autoprec._facts.layouts import Axis, Layout, axes_of
 from autoprec._jax import AnyJaxpr, Aval, Eqn, Literal, Var, is_inexact
 from autoprec._policy import safety
 
-ROWS = 2048  # On each device. Fewer would read the weight more often, and more would hold more.
+# A chunk adds to the weight's float32 gradient: 8 bytes moved for each 2 * rows operations. An H100
+# does 230 in the time of a byte, so below some 900 rows that would be the longer part, whatever the
+# head's size. This is twice that, on each device. More rows would only hold more.
+ROWS = 2048
 MIN_ROWS, MIN_CHUNKS = 256, 4
 
 _TOTALS = {"reduce_sum": jnp.sum, "reduce_max": jnp.max, "reduce_min": jnp.min}

@@ -1,6 +1,5 @@
 """The pass: replaces each large head that a loss or a metric reads, and says why it leaves any."""
 
-import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -27,7 +26,7 @@ from autoprec._policy.dtypes import FP16
 
 NAME = "loss_head"
 # Whether the block's program will be run inside another block, which may hold the loss.
-FOR_AN_OUTER_BLOCK = contextvars.ContextVar("for_an_outer_block", default=False)
+FOR_AN_OUTER_BLOCK = jax.make_user_context(False)
 _PICKED = "a label's logit is picked by a mask, whose gradient needs no array of zeros"
 _AT_STAKE = ". They take {:,.0f} MiB, and their gradient more: compute the loss inside the block"
 _MEANS = 4  # Each has a gradient of its own in the forward pass, unless nothing reads that.
@@ -39,7 +38,7 @@ def chunk(program: Program) -> Program:
         finding.follow(program, eqn) for eqn in program.eqns if finding.is_wide(program, eqn, 2)
     ]
     notes = {}
-    if program.held is not None and FOR_AN_OUTER_BLOCK.get():
+    if program.held is not None and FOR_AN_OUTER_BLOCK.value:
         leaving = (head for head in heads if head.obstacle == finding.ESCAPES)
         undecided = {eqn: _undecided(eqn) for head in leaving for eqn in head.eqns}
         heads = [head for head in heads if head.dot not in undecided]

@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from autoprec import _jax
 from autoprec._cast import marks
 from autoprec._cast.values import cast, rounded, standing_in_once
-from autoprec._jax import AnyJaxpr, Array, Atom, DType, Eqn, Jaxpr, Params, Var, size_of
+from autoprec._jax import AnyJaxpr, Array, Atom, DType, Eqn, Jaxpr, Var, size_of
 from autoprec._passes.recompute import relu
 from autoprec._policy import safety
 from autoprec._policy.dtypes import F32, NARROW
@@ -40,10 +39,13 @@ def edited(jaxpr: Jaxpr, products: Sequence[bool], dtype: DType) -> Callable[...
     edits = {
         var: (note, edit) for note, rule in _PEEPHOLES for var, edit in rule(jaxpr, products, dtype)
     }
-    return functools.partial(_run, jaxpr, edits)
+    return functools.partial(with_edits, jaxpr, edits)
 
 
-def _run(jaxpr: Jaxpr, edits: Mapping[Var, tuple[marks.Note, Edit]], *arrays: Array) -> list[Any]:
+def with_edits(
+    jaxpr: Jaxpr, edits: Mapping[Var, tuple[marks.Note, Edit]], *arrays: Array
+) -> list[Any]:
+    """Returns a chain's results, with stand-ins for some values."""
     env: dict[Var, Any] = {}
 
     def store(var: Var, array: Array) -> Any:
@@ -97,61 +99,6 @@ def shared_mean_gradient(jaxpr: AnyJaxpr, products: Sequence[bool], dtype: DType
                 alike = x.aval == difference.aval == eqn.outvars[0].aval
                 if small and alike and mean.aval == gain.aval:
                     yield eqn.outvars[0], functools.partial(_centred, (difference, x, mean, gain))
-
-
-_POOL_FIRST = marks.note(
-    "fired", "pool_before_relu", "the same result, with less for the ReLU to do"
-)
-
-
-def pool_before_relu(jaxpr: Jaxpr) -> Jaxpr:
-    """Swaps a ReLU with the max-pool after it, keeping every value and gradient."""
-    makers, edits = _jax.makers(jaxpr), {}
-    for eqn in jaxpr.eqns:
-        if eqn.primitive is lax.reduce_window_max_p and _has_no_empty_window(eqn.params):
-            result = eqn.invars[0]
-            x = relu.operand(makers, result)
-            if x is None or x.aval != result.aval:
-                continue
-            ops = _jax.assemble([x], [result], jaxpr.eqns)
-            passes_nan = bool(np.isnan(relu.at(makers, result, {x: np.nan})))
-            if passes_nan and relu.is_flat_at_zero(ops):
-                edits[eqn.outvars[0]] = _POOL_FIRST, functools.partial(_pooled, eqn, x)
-            elif not any(map(_jax.bodies, ops.eqns)) and not any(x.aval.sharding.spec):
-                edit = functools.partial(_picked, eqn, ops, passes_nan)
-                edits[eqn.outvars[0]] = _POOL_FIRST, edit
-    if not edits:
-        return jaxpr
-    return _jax.flat(functools.partial(_run, jaxpr, edits), [var.aval for var in jaxpr.invars])
-
-
-def _pooled(pool: Eqn, x: Var, env: Mapping[Any, Any]) -> Any:
-    return jax.nn.relu(*_jax.bind(pool, [env[x]]))
-
-
-def _picked(pool: Eqn, ops: Jaxpr, passes_nan: bool, env: Mapping[Any, Any]) -> Any:
-    """Runs the ReLU as written, on the element that the pool would have picked after it.
-
-    Where all are zero that is the first, and its gradient depends on whether it was negative.
-    """
-    x = env[ops.invars[0]]
-    # With 0.0, XLA would write out an array of zeros to share with the backward pass's scatter.
-    key = jnp.where(x > -0.0, x, -0.0)
-    key = jnp.where(jnp.isnan(x), np.inf, key) if passes_nan else key
-    picked = lax.select_and_gather_add_p.bind(x, key, select_prim=lax.ge_p, **pool.params)
-
-    def smaller(eqn: Eqn, operands: list[Any]) -> list[Any]:
-        shape = {"shape": picked.shape} if "shape" in eqn.params else {}
-        return _jax.bind(eqn, operands, **shape)
-
-    return _jax.evaluate(ops, [picked], smaller)[0]
-
-
-def _has_no_empty_window(params: Params) -> bool:
-    """A window that holds only padding gives -inf, which a ReLU after it would change."""
-    sizes = zip(params["padding"], params["window_dimensions"], strict=True)
-    dense = {*params["base_dilation"], *params["window_dilation"]} == {1}
-    return dense and all(max(padding) < size for padding, size in sizes)
 
 
 def _rounding_gradient(var: Var, dtype: np.dtype) -> tuple[Var, Edit]:

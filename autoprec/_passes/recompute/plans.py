@@ -13,7 +13,7 @@ from autoprec._cast.values import Value, cast
 from autoprec._jax import Array, Eqn, Var
 from autoprec._passes.fragments import Fragment
 from autoprec._passes.program import Replacement, in_rewrite, named_jit, replacement
-from autoprec._passes.recompute import derivative, narrowing, peepholes
+from autoprec._passes.recompute import derivative, narrowing, pooling
 from autoprec._passes.recompute.derivative import Chain
 from autoprec._passes.recompute.keeping import Kept
 from autoprec._passes.recompute.rebuilding import Rebuildable
@@ -90,7 +90,7 @@ def _plan(
     @functools.cache
     def cast_for(*avals: Any) -> Chain:
         jaxpr = _jax.flat(forward, avals)
-        return Chain(peepholes.pool_before_relu(jaxpr), stored, products, dtype)
+        return Chain(pooling.pool_before_relu(jaxpr), stored, products, dtype)
 
     def recomputed(*arrays: Array) -> tuple[list[Any], list[Any]]:
         found = cast_for(*map(jax.typeof, arrays))

@@ -1,0 +1,112 @@
+"""How a weight is rounded to 8 or 4 bits, and how it is read back."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from autoprec._formats.int8 import to_int8
+from autoprec._formats.operands import largest
+from autoprec._formats.scaling import to_fp8
+from autoprec._jax import Array
+from autoprec._policy.dtypes import BF16, F32
+from autoprec._policy.fp8 import Scaled
+
+# Each gives the values, and a float32 scale for each line along some axes.
+BY_CHANNEL: dict[str, Callable[[Array, Sequence[int]], tuple[Array, Array]]] = {
+    "int8": to_int8,
+    "fp8": lambda x, axes: to_fp8(x, largest(x, axes), Scaled("e4m3")),
+}
+
+GROUP = 32  # Neighbours along a summed axis that share a bf16 scale: 4.5 bits a weight in all.
+LEVELS = {
+    "int4": np.arange(-8, 8, dtype=np.float32),
+    # Quantiles of a normal distribution, from Dettmers et al., "QLoRA" (2023).
+    "nf4": np.float32([
+        -1.0, -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734, -0.0910500, 0.0,
+        0.0795803, 0.1609302, 0.2461123, 0.3379152, 0.4407098, 0.5626170, 0.7229568, 1.0,
+    ]),
+}  # fmt: skip
+_REACHES = (0.88, 0.92, 0.96, 1.0, 1.04, 1.08)  # Of the last level, to a group's largest value.
+
+
+class Packing(NamedTuple):
+    """How bytes hold a weight's 4-bit codes, each even one in the low half.
+
+    Attributes:
+        kind: The name of the levels.
+        axis: The axis of the pairs and of the groups. It counts from the end, so a row has it too.
+        padding: How many codes fill up the last group.
+    """
+
+    kind: str
+    axis: int
+    padding: int
+
+    @classmethod
+    def of(cls, kind: str, shape: Sequence[int], summed: Sequence[int]) -> "Packing":
+        """Returns the packing for a weight of this shape, along the longest summed axis."""
+        axis = max(summed, key=lambda axis: (shape[axis], axis))
+        return cls(kind, axis - len(shape), -shape[axis] % GROUP)
+
+    def shape(self, packed: Sequence[int]) -> tuple[int, ...]:
+        """Returns the shape of the weight, given that of its bytes."""
+        return _with_axis(packed, self.axis, 2 * packed[self.axis] - self.padding)
+
+    def pack(self, x: Array) -> tuple[Array, Array]:
+        """Returns a weight's bytes and scales. Each scale is the best of a few for its group."""
+        levels, axis = LEVELS[self.kind], self.axis
+        padding = [(0, self.padding * (i == axis)) for i in range(-x.ndim, 0)]
+        x = jnp.pad(x.astype(F32), padding)
+        groups = x.reshape(_with_axis(x.shape, axis, x.shape[axis] // GROUP, GROUP))
+        low, high = (f(groups, axis, keepdims=True) for f in (jnp.min, jnp.max))
+        peak = jnp.where(-low > high, low, high)
+
+        def nearest(scales: Array) -> Array:
+            scaled = groups / jnp.where(scales == 0, 1, scales)
+            middles = (levels[1:] + levels[:-1]) / 2
+            return functools.reduce(jnp.add, (jnp.uint8(scaled > middle) for middle in middles))
+
+        def attempt(factor: Array) -> tuple[Array, Array]:
+            scales = lax.reduce_precision(peak * factor, 8, 7)
+            errors = (self._level(nearest(scales)) * scales - groups) / jnp.where(peak, peak, 1)
+            return scales, jnp.square(errors).sum(axis, keepdims=True)
+
+        # The levels are not symmetric, so a negative scale fits half of the groups better.
+        factors = np.outer(1 / levels[[0, -1]], np.float32(_REACHES)).ravel()
+        tried, errors = lax.map(attempt, factors)
+        scales = jnp.take_along_axis(tried, errors.argmin(0)[None], 0)[0]
+        scales = jnp.where(jnp.isfinite(groups).all(axis, keepdims=True), scales, jnp.nan)
+        pairs = nearest(scales).reshape(_with_axis(x.shape, axis, x.shape[axis] // 2, 2))
+        even, odd = jnp.unstack(pairs, axis=axis)
+        return even | (odd << 4), scales.squeeze(axis).astype(BF16)
+
+    def unpack(self, values: Array, scales: Array) -> Array:
+        """Returns the weight in float32, by ops that XLA fuses into whatever reads it."""
+        axis, count = self.axis, scales.shape[self.axis]
+        paired = _with_axis(values.shape, axis, values.shape[axis], 2)
+        shifts = lax.broadcasted_iota(np.uint8, paired, axis % len(paired)) * np.uint8(4)
+        codes = (jnp.expand_dims(values, axis) >> shifts) & np.uint8(15)
+        groups = self._level(codes).reshape(_with_axis(values.shape, axis, count, GROUP))
+        x = groups * jnp.expand_dims(scales.astype(F32), axis)
+        x = x.reshape(_with_axis(values.shape, axis, count * GROUP))
+        return lax.slice_in_dim(x, 0, count * GROUP - self.padding, axis=axis % x.ndim)
+
+    def _level(self, codes: Array) -> Array:
+        levels = LEVELS[self.kind]
+        if self.kind == "int4":
+            return codes.astype(F32) + levels[0]
+        cases = [lax.full_like(codes, level, F32) for level in levels]
+        for bit in (1, 2, 4, 8):
+            is_set = (codes & np.uint8(bit)) != 0
+            cases = [lax.select(is_set, b, a) for a, b in zip(cases[::2], cases[1::2], strict=True)]
+        return cases[0]
+
+
+def _with_axis(shape: Sequence[int], axis: int, *sizes: int) -> tuple[int, ...]:
+    """Returns a shape with these sizes in place of one axis."""
+    axis %= len(shape)
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])

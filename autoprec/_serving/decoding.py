@@ -1,0 +1,123 @@
+"""The dot of a few rows with a large stored weight, spelt so that no wider copy of it is made.
+
+Such a dot does little but read the weight, so a copy would take longer than all the rest.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from autoprec import _jax
+from autoprec._formats.bilinear import Axes, Bilinear
+from autoprec._formats.dots import arrange
+from autoprec._formats.matmul import Matmul
+from autoprec._jax import Array, Eqn
+from autoprec._policy.dtypes import F32, NARROW
+from autoprec._serving.codes import GROUP
+from autoprec._serving.stored import Stored
+
+LARGE = 2**16  # Elements of a weight.
+_CPU_ROWS = 64
+_GPU_ROWS = 16  # Beyond these, a GPU's plain cores would take longer than a copy and a matmul.
+_PIECE = 2**20  # Elements that a CPU widens at a time, and keeps in its cache.
+
+
+@dataclasses.dataclass(frozen=True)
+class FewRows:
+    """One such dot. Each method takes the rows and the weight, and returns float32 sums.
+
+    Attributes:
+        names: Those of the axes of the rows, of the weight and of the result.
+        count: How many rows there are, under any `vmap` too.
+    """
+
+    names: tuple[Axes, Axes, Axes]
+    count: int
+
+    @classmethod
+    def of(cls, eqn: Eqn, side: int, x: Array) -> "FewRows | None":
+        """Returns the dot that has its weight on this side and `x` on the other, if it is one."""
+        matmul, out = Matmul.of(eqn), eqn.outvars[0].aval
+        sizes = matmul.dot_sizes()[:: 1 if side else -1]
+        if matmul.is_batched or not all(isinstance(size, int) and size for size in sizes):
+            return None
+        count, axes = sizes[0] * _jax.mapped_size(x), Bilinear.of(matmul).axes
+        plain = eqn.invars[side].aval.dtype in NARROW and not out.sharding.mesh.explicit_axes
+        fits = plain and count <= _CPU_ROWS and sizes[1] * sizes[2] >= LARGE
+        return cls((axes[1 - side], axes[side], axes[2]), count) if fits else None
+
+    def suits_a_gpu(self, w: Stored) -> bool:
+        """XLA's matmul kernels widen 8 bits as they read them, but unpack nothing."""
+        return bool(w.packing) and self.count <= _GPU_ROWS
+
+    def on_a_gpu(self, x: Array, w: Stored) -> Array:
+        """Sums products, for all the rows in one kernel, which XLA fuses the unpacking into."""
+        own, names, out = self.names
+        summed, kept = (tuple(name for name in own if (name in out) == x) for x in (False, True))
+        x, weight = arrange(x.astype(F32), own, kept + summed), w.unscaled().values.astype(F32)
+        shape = x.shape[: len(kept)]
+        terms = [arrange(x[row], summed, names) * weight for row in np.ndindex(*shape)]
+        zeros = [lax.full_like(term, 0, shape=()) for term in terms]
+        axes = [names.index(name) for name in summed]
+        sums = lax.reduce(terms, zeros, lambda a, b: list(map(jnp.add, a, b)), axes)
+        result = jnp.stack(sums).reshape(shape + sums[0].shape)
+        return arrange(result, (*kept, *(name for name in names if name in out)), out)
+
+    def on_a_cpu(self, x: Array, w: Stored) -> Array:
+        """Reads 16 bits as they lie, since XLA folds no transpose of them, and fewer by pieces."""
+        own, names, out = self.names
+        w = w if w.order else w.unscaled()
+        names = tuple(name for _, name in sorted(zip(w.order or (), names, strict=True)))
+        w = dataclasses.replace(w, pending=())
+        if w.packing:
+            return _by_pieces(x.astype(F32), w, (own, names, out))
+        if any(
+            w.scales is not None and w.scales.shape[names.index(n)] > 1 for n in own if n in names
+        ):
+            w = w.unscaled()
+        if w.values.dtype in NARROW:
+            # XLA has no 16-bit kernel for a single row.
+            rows = jnp.stack([x] * (1 + (self.count == 1)))
+            sums = _dot(rows, w.values, (("copy", *own), names, ("copy", *out)))[0]
+        else:
+            sums = _by_pieces(x.astype(F32), dataclasses.replace(w, scales=None), (own, names, out))
+        return sums if w.scales is None else sums * arrange(w.scales, names, out)
+
+
+def _by_pieces(x: Array, w: Stored, names: tuple[Axes, Axes, Axes]) -> Array:
+    """Takes a few of the weight's first axis at a time."""
+    (own, (cut, *_), out), packing = names, w.packing
+    length = w.scales.shape[0] if packing else w.values.shape[0]
+    wanted = -(-w.values.size * (2 if packing else 1) // _PIECE)
+    count = next(n for n in range(min(wanted, length), length + 1) if length % n == 0)
+    if packing and packing.axis == -w.values.ndim and packing.padding:
+        x = jnp.pad(x, [(0, packing.padding * (name == cut)) for name in own])
+        packing = packing._replace(padding=0)
+        assert x.shape[own.index(cut)] == length * GROUP
+
+    def split(y: Array, axis: int = 0) -> Array:
+        y = y.reshape(*y.shape[:axis], count, -1, *y.shape[axis + 1 :])
+        return jnp.moveaxis(y, axis, 0)
+
+    def piece(x: Array, part: Stored) -> Array:
+        part = dataclasses.replace(part, packing=packing)
+        return _dot(x, (part.unscaled() if packing else part).values.astype(F32), names)
+
+    parts = jax.tree.map(split, w)
+    if cut in out:
+        results, axis = lax.map(lambda part: piece(x, part), parts), out.index(cut)
+        return lax.collapse(jnp.moveaxis(results, 0, axis), axis, axis + 2)
+    pairs = split(x, own.index(cut)), parts
+    [aval] = jax.make_jaxpr(piece)(*jax.tree.map(lambda y: y[0], pairs)).out_avals
+    return lax.scan(lambda total, pair: (total + piece(*pair), None), _jax.zeros(aval), pairs)[0]
+
+
+def _dot(x: Array, w: Array, names: tuple[Axes, Axes, Axes]) -> Array:
+    own, theirs, out = names
+    summed = [name for name in theirs if name in own]
+    numbers = [own.index(name) for name in summed], [theirs.index(name) for name in summed]
+    sums = lax.dot_general(x, w, (numbers, ((), ())), preferred_element_type=F32)
+    return arrange(sums, tuple(name for name in own + theirs if name in out), out)
