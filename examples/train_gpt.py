@@ -30,7 +30,7 @@ autoprec.flags.DEFINE_loss_scale("loss_scale", None, "auto, dynamic, none, or a 
 flags.DEFINE_bool("delayed_scaling", False, "Scale --precision=fp8 by the last 16 steps.")
 flags.DEFINE_enum("param_dtype", None, ["f32", "bf16", "fp16"], "How weights are stored.")
 flags.DEFINE_enum("rounding", "kahan", ["kahan", "stochastic", "nearest"], "For 16-bit weights.")
-flags.DEFINE_enum("state_dtype", "f32", ["f32", "bf16"], "How Adam's moments are stored.")
+flags.DEFINE_enum("state_dtype", "f32", ["f32", "bf16", "int8"], "How Adam's moments are stored.")
 flags.DEFINE_integer("accumulate", 1, "Micro-batches to split each batch into.", lower_bound=1)
 flags.DEFINE_string("text", None, "A text file to learn. By default, Python's own help pages.")
 flags.DEFINE_string("encoding", None, "The encoding of --text, if it cannot be detected.")

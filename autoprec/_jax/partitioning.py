@@ -159,3 +159,12 @@ def _lower(ctx: Any, *operands: Any, call: _Call) -> Any:
 _partitioned_p.multiple_results = True
 _partitioned_p.def_abstract_eval(lambda *_, call: [var.aval for var in call.eqn.outvars])
 mlir.register_lowering(_partitioned_p, _lower)
+
+
+def fitted(sharding: Any, shape: tuple[int, ...]) -> Any:
+    """Returns a sharding with those axes whole that its devices could not share evenly."""
+    if not isinstance(sharding, jax.NamedSharding):
+        return sharding
+    counts = (math.prod(map(sharding.mesh.shape.get, jax.tree.leaves(x))) for x in sharding.spec)
+    axes = zip(sharding.spec, counts, shape, strict=False)
+    return sharding.update(spec=jax.P(*(None if size % n else names for names, n, size in axes)))

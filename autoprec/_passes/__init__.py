@@ -10,7 +10,7 @@ from autoprec._cast.caster import Caster
 from autoprec._cast.region import Site
 from autoprec._cast.values import Value
 from autoprec._jax import AnyJaxpr
-from autoprec._passes import adapters, averages, by_use, compensation, gathering, opening
+from autoprec._passes import adapters, averages, by_use, compensation, gathering, opening, unpacking
 from autoprec._passes.attention import plan as attention
 from autoprec._passes.loss_head import planning as loss_head
 from autoprec._passes.program import Program
@@ -20,12 +20,14 @@ PASSES: tuple[Callable[[Program], Program], ...] = (
     by_use.widen,  # Labels matmuls, at any depth, with what their uses call for.
     opening.open_calls,  # Inlines the calls that would hide a pattern, and places every op.
     adapters.separate,
+    unpacking.sink,
     compensation.keep_roundings,
     averages.guard,
     attention.fuse,
     loss_head.chunk,
     opening.close_checkpoints,
     gathering.cast_first,
+    unpacking.repeat,
     chains.recompute,
 )
 

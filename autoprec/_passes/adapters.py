@@ -5,20 +5,19 @@ Rounded with the weight, a small term would be lost. Apart, its gradient is smal
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from autoprec import _jax
 from autoprec._cast import marks
 from autoprec._cast.region import change
 from autoprec._facts import axes, links, regions
-from autoprec._facts.layouts import Layout, Span, axes_of, named
-from autoprec._jax import AnyJaxpr, Array, Atom, Eqn, Some, Var, size_of
-from autoprec._passes import fragments, opening
-from autoprec._passes.program import Program, renamed, site_of
+from autoprec._facts.layouts import Layout, named
+from autoprec._jax import AnyJaxpr, Array, Atom, Eqn, size_of
+from autoprec._passes import fragments, handing, opening
+from autoprec._passes.program import Program, site_of
 from autoprec._policy import safety
 
 _WHY = "a weight's low-rank term is multiplied on its own, so it is not rounded away"
@@ -115,71 +114,25 @@ def _apart(program: Program, dot: Eqn, side: int) -> list[Eqn]:
             total += _product(dot, side, term.dot, layouts, value(x), factors).astype(total.dtype)
         return [total]
 
-    return [functools.reduce(marks.scoped, _SCOPES, x) for x in _in_place_of(dot, run, inputs)]
+    eqns = handing.in_place_of(dot, _jax.flat(run, [var.aval for var in inputs]), inputs)
+    return [functools.reduce(marks.scoped, _SCOPES, x) for x in eqns]
 
 
 def _into_scan(program: Program, scan: Eqn) -> list[Eqn]:
     """Returns a scan that merges its own weights, so that the pass meets them in its body."""
     [body] = _jax.entered(scan)
-    merges = {}
+    merges: dict[int, AnyJaxpr] = {}
     for i, atom in enumerate(scan.invars if not site_of(scan).handled else ()):
         terms = _terms(program, atom) if i not in body.carries else []
         if any(term.dot for term in terms) and len(terms) > 1:
             eqns = {x for term in terms for x in (term.dot, *dict(term.steps)) if x}
-            merges[i] = fragments.cut(program, sorted(eqns, key=program.order.__getitem__), [atom])
+            merges[i] = fragments.cut(
+                program, sorted(eqns, key=program.order.__getitem__), [atom]
+            ).written
     scopes = (x.name for eqn in _jax.walk(body.jaxpr) for x in eqn.source_info.name_stack.stack)
     if not merges or not any(getattr(x, "fields", {}).get("adapter") for x in scopes):
         return []
-    read = [x for i, x in enumerate(scan.invars) if i not in merges]
-    read += [x for merge in merges.values() for x in merge.written.invars]
-    inputs = list(dict.fromkeys(_jax.variables(read)))
-
-    def run(*arrays: Array) -> list[Array]:
-        env = dict(zip(inputs, arrays, strict=True))
-        operands = [x.val if isinstance(x, _jax.Literal) else env.get(x) for x in scan.invars]
-        steps = {}
-        for i, merge in merges.items():
-            given = [env[x] for x in merge.written.invars]
-            operands[i], steps[i] = _by_step(merge.written, given, stacked=i in body.rows)
-
-        def step(args: list[Any], *_: Any) -> tuple[list[Array], None]:
-            merged = {i: make(args[i]) for i, make in steps.items()}
-            return _jax.evaluate(body.jaxpr, _jax.swapped(args, merged)), None
-
-        return _jax.rebind(scan, [step], operands)[0]
-
-    return _in_place_of(scan, run, inputs)
-
-
-def _by_step(
-    merge: AnyJaxpr, arrays: Sequence[Array], *, stacked: bool
-) -> tuple[Some, Callable[[Some], Array]]:
-    """Returns the stacks that a scan needs for a merge, and what merges one row of them."""
-    if not stacked:
-        return {}, lambda _: _jax.evaluate(merge, arrays)[0]
-    cut = (layout := named(merge.outvars[0].aval.shape))[0]
-    plan = axes.Plan(merge, [(merge.outvars[0], layout)], cut)
-    sources, block = plan.prepare(arrays), dict.fromkeys(cut, Span(0, 1))
-    moving = [i for i, (_, own) in enumerate(plan.sources) if axes_of(own)]
-
-    def row(index: Array) -> Some:
-        pieces = plan.take(sources, dict.fromkeys(cut, Span(index, 1)))
-        return {i: pieces[i] for i in moving}
-
-    def merged(pieces: Some) -> Array:
-        [weight] = plan.run(_jax.swapped(sources, pieces), block)
-        return jnp.squeeze(weight, 0)
-
-    return jax.vmap(row)(jnp.arange(cut[0].size)) if moving else {}, merged
-
-
-def _in_place_of(eqn: Eqn, run: Callable[..., list[Array]], inputs: Sequence[Var]) -> list[Eqn]:
-    """Returns the ops of a function of some variables, which gives the results of `eqn`."""
-    traced = _jax.flat(run, [var.aval for var in inputs])
-    names = dict(zip([*traced.invars, *traced.outvars], [*inputs, *eqn.outvars], strict=True))
-    return [
-        renamed(x, names).replace(source_info=eqn.source_info, ctx=eqn.ctx) for x in traced.eqns
-    ]
+    return handing.made_inside(scan, merges)
 
 
 def _product(

@@ -34,9 +34,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
-def parse_dtype(value: Any, what: str) -> np.dtype:
+def parse_dtype(value: Any, what: str, fix: str = "Use float32, bfloat16 or float16.") -> np.dtype:
     """Returns float32, bfloat16 or float16, given the dtype or a name; `what` labels errors."""
-    fix = "Use float32, bfloat16 or float16."
     if isinstance(value, str):
         if squash(value) in ALIASES:
             return ALIASES[squash(value)]

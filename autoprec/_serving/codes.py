@@ -9,16 +9,32 @@ import numpy as np
 from jax import lax
 
 from autoprec._formats.int8 import to_int8
-from autoprec._formats.operands import largest
+from autoprec._formats.operands import SMALLEST_MAXIMUM, largest
 from autoprec._formats.scaling import to_fp8
 from autoprec._jax import Array
 from autoprec._policy.dtypes import BF16, F32
 from autoprec._policy.fp8 import Scaled
 
+_PHASES = 64
+
+
+def _to_fp8(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
+    """e4m3 has range to spare, so each line takes the scale within an octave that rounds best."""
+    peak = largest(x, axes)
+
+    def error(factor: Array) -> Array:
+        scaled = x * (448 / factor / jnp.maximum(peak, SMALLEST_MAXIMUM))
+        return jnp.square(lax.reduce_precision(scaled, 8, 3) - scaled).sum(axes) * factor**2
+
+    factors = np.exp2(np.arange(_PHASES, dtype=np.float32) / _PHASES)
+    best = lax.map(error, factors).argmin(0).reshape(peak.shape)
+    return to_fp8(x, peak * jnp.exp2(best.astype(F32) / _PHASES), Scaled("e4m3"))
+
+
 # Each gives the values, and a float32 scale for each line along some axes.
 BY_CHANNEL: dict[str, Callable[[Array, Sequence[int]], tuple[Array, Array]]] = {
     "int8": to_int8,
-    "fp8": lambda x, axes: to_fp8(x, largest(x, axes), Scaled("e4m3")),
+    "fp8": _to_fp8,
 }
 
 GROUP = 32  # Neighbours along a summed axis that share a bf16 scale: 4.5 bits a weight in all.

@@ -1,7 +1,6 @@
 """Turns one parameter into the weight that is saved, and that weight into an operand."""
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from autoprec import _jax
 from autoprec._blocks.context import autocast
 from autoprec._formats.bilinear import sharded_like
 from autoprec._policy.dtypes import F32
@@ -60,7 +60,7 @@ class Storage(NamedTuple):
         is_abstract, sharding = isinstance(x, jax.ShapeDtypeStruct), getattr(x, "sharding", None)
 
         def place(y: Any) -> Any:
-            where = _fitted(sharding, y.shape)
+            where = _jax.fitted(sharding, y.shape)
             if is_abstract:
                 return jax.ShapeDtypeStruct(y.shape, y.dtype, sharding=where)
             return jax.device_put(y, where) if isinstance(where, jax.NamedSharding) else y
@@ -75,18 +75,9 @@ class Storage(NamedTuple):
         values, form = jnp.asarray(values), self.form
         shape = self.packing.shape(values.shape) if self.packing else values.shape
         aval = jax.typeof(values)
-        aval = aval.update(shape=shape, dtype=dtype, sharding=_fitted(aval.sharding, shape))
+        aval = aval.update(shape=shape, dtype=dtype, sharding=_jax.fitted(aval.sharding, shape))
         reason = form.kept if values.dtype == form.dtype else ""
         return Stored(values, scales, form.dtype, dtype, self.packing, reason=reason), aval
-
-
-def _fitted(sharding: Any, shape: tuple[int, ...]) -> Any:
-    """Returns a sharding with those axes whole that its devices could not share evenly."""
-    if not isinstance(sharding, jax.NamedSharding):
-        return sharding
-    counts = (math.prod(map(sharding.mesh.shape.get, jax.tree.leaves(x))) for x in sharding.spec)
-    axes = zip(sharding.spec, counts, shape, strict=False)
-    return sharding.update(spec=jax.P(*(None if size % n else names for names, n, size in axes)))
 
 
 @functools.partial(jax.jit, static_argnames="storage")

@@ -13,10 +13,11 @@ import numpy as np
 import optax
 
 from autoprec._jax import is_tracer
-from autoprec._training import nnx_modules, owed, thawing
+from autoprec._training import blocks, nnx_modules, owed, thawing
 from autoprec._training.arrays import as_written, find_nodes
 from autoprec._training.progress import Progress
 from autoprec._training.state import OptimizerState
+from autoprec._training.storage import packed_like
 from autoprec._training.transformation import Start, recording_starts
 
 # Optax's wrappers whose job `autoprec.optimizer` does, and the field that holds what they wrap.
@@ -63,16 +64,17 @@ def adopt(tx: optax.GradientTransformation, old_state: Any, params: optax.Params
             "Call adopt(autoprec.optimizer(inner, policy), old_state, params)."
         )
     with as_written():
-        return _carry(fresh, nnx_modules.unboxed(old_state), "old_state", starts)
+        return _carry(fresh, blocks.unpacked(nnx_modules.unboxed(old_state)), "old_state", starts)
 
 
 def _carry(new: Any, old: Any, name: str, starts: Sequence[Start] = ()) -> Any:
     """Returns `old`'s values in the layout of `new`. `name` is where `old` lies."""
     if isinstance(new, OptimizerState):
         start = next(x for x in starts if x.state.progress is new.progress)
-        carried = _carry_ours(new, old, name, start.params)
-        inner = thawing.restarted(start.inner, start.params, new.inner, carried.inner)
-        return carried._replace(inner=inner)
+        wide = new._replace(inner=blocks.unpacked(new.inner))
+        carried = _carry_ours(wide, old, name, start.params)
+        inner = thawing.restarted(start.inner, start.params, wide.inner, carried.inner)
+        return carried._replace(inner=packed_like(new.inner, inner, 0))
     if nnx_modules.is_variable(new):
         return jax.tree.map(lambda x: _carry(x, old, name), new, is_leaf=lambda x: x is not new)
     if new is None:  # Frozen by trainable=.

@@ -40,7 +40,7 @@ def stochastic(x: jax.Array, dtype: np.dtype, seed: jax.Array) -> jax.Array:
     gap, inverse = _gap(x, dtype)
     position = x * inverse
     below = jnp.floor(position)
-    return (below + (_uniform(seed, x.shape) < position - below).astype(F32)) * gap
+    return (below + (uniform(seed, x.shape) < position - below).astype(F32)) * gap
 
 
 def fold_in(seed: jax.Array, number: int) -> jax.Array:
@@ -61,7 +61,7 @@ def _two_to_the(power: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type((power + 127) << 23, F32)  # jnp.exp2 is inexact.
 
 
-def _uniform(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def uniform(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """Returns noise in [0, 1) by hashing each element's index.
 
     Unlike `jax.random`, this is a dozen integer ops that fuse into the update, and no setting of

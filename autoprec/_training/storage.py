@@ -1,6 +1,7 @@
-"""Runs an Optax optimizer in float32 on weights and moments that are stored in 16 bits."""
+"""Runs an Optax optimizer in float32 on weights and moments that are stored in 16 or 8 bits."""
 
 import dataclasses
+import itertools
 from typing import Any, TypeAlias
 
 import chex
@@ -12,9 +13,10 @@ from jax import lax
 
 from autoprec._cast.trees import is_narrow, widen
 from autoprec._policy.dtypes import BF16, F32
-from autoprec._training import moments, rounding
+from autoprec._training import blocks, moments, nnx_modules, rounding
 
 ROUNDINGS = ("kahan", "stochastic", "nearest")
+INT8 = np.dtype(np.int8)
 _CONSTANT = 64  # No table of coefficients is longer.
 
 
@@ -39,6 +41,8 @@ class Storage:
         if self.state_dtype == BF16:
             marks = moments.find(self.inner, wide, inner)
             inner = jax.tree.map(lambda x, mark: x.astype(BF16) if mark else x, inner, marks)
+        elif self.state_dtype == INT8:
+            inner = _in_blocks(inner, moments.find(self.inner, wide, inner))
         # optax.tree_map_params finds the per-parameter state by passing a tree with no leaves.
         if leaves and not any(map(is_narrow, leaves)):
             return inner, None
@@ -55,10 +59,14 @@ class Storage:
     ) -> tuple[optax.Updates, optax.OptState, Remainders]:
         """Returns the updates, the inner state and the remainders."""
         exact = params if remainders is None else jax.tree.map(_join, params, remainders)
-        wide = widen(inner) if self.state_dtype == BF16 else inner
+        wide = widen(inner) if self.state_dtype == BF16 else blocks.unpacked(inner)
+        if self.state_dtype != F32:
+            wide = jax.tree.map(_with_spread, wide, inner, is_leaf=_is_centred)
         updates, new = self.inner.update(grads, wide, exact, **extra_args)
         if self.state_dtype == BF16:
             new = jax.tree.map(_store, inner, new, _seeds(inner, rounding.fold_in(seed, 0)))
+        elif self.state_dtype == INT8:
+            new = packed_like(inner, new, rounding.fold_in(seed, 0))
         if remainders is not None:
             seeds = _seeds(params, rounding.fold_in(seed, 1))
             pairs = jax.tree.map(self._round_step, params, exact, updates, seeds)
@@ -102,6 +110,47 @@ class Storage:
         else:
             rounded, remainder = rounding.stochastic(target, param.dtype, seed), optax.MaskedNode()
         return rounded - param.astype(F32), remainder
+
+
+def packed_like(old: optax.OptState, new: optax.OptState, seed: Any) -> optax.OptState:
+    """Returns a float32 state with those moments in blocks that are so in `old`."""
+    seeds = (rounding.fold_in(seed, i) for i in itertools.count())
+
+    def pack(old: Any, new: Any) -> Any:
+        return blocks.packed(new, next(seeds), old) if blocks.is_blocks(old) else new
+
+    return jax.tree.map(pack, old, new, is_leaf=blocks.is_blocks)
+
+
+def _in_blocks(state: optax.OptState, marks: Any) -> optax.OptState:
+    """NNX needs an array in each of its boxes, so the blocks go around those."""
+
+    def pack(node: Any, mark: Any) -> Any:
+        sizes = [np.size(x) for x in jax.tree.leaves(node)]
+        packs = jax.tree.leaves(mark) == [True] and sizes[0] >= blocks.SMALL
+        return blocks.packed(node, np.uint32(0)) if packs else node
+
+    return jax.tree.map(pack, state, marks, is_leaf=nnx_modules.is_variable)
+
+
+def _is_centred(node: Any) -> bool:
+    return type(node).__name__.startswith("ScaleByRStdDev")
+
+
+def _with_spread(node: Any, stored: Any) -> Any:
+    """Centred RMSProp takes the root of `nu - mu**2`, which no rounding may take to zero."""
+
+    def floor(saved: Any, mu: Any, nu: Any) -> Any:
+        spread = 2.0**-3 if blocks.is_blocks(saved) else 2.0**-7 * is_narrow(saved)
+        return jax.tree.map(
+            lambda m, n: jnp.maximum(n, (1 + spread) * m**2) if spread else n, mu, nu
+        )
+
+    if not _is_centred(node):
+        return node
+    return node._replace(
+        nu=jax.tree.map(floor, stored.nu, node.mu, node.nu, is_leaf=blocks.is_blocks)
+    )
 
 
 def _join(param: Any, remainder: Any) -> Any:

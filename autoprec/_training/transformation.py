@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 
@@ -15,7 +16,7 @@ from autoprec import _jax
 from autoprec._cast.trees import widen
 from autoprec._policy.dtypes import F32, FP16, parse_dtype, squash, suggest
 from autoprec._policy.policy import PolicyLike, get_policy, uses_fp16
-from autoprec._training import checks, neighbours, owed, privacy, stuck
+from autoprec._training import blocks, checks, neighbours, owed, privacy, stuck
 from autoprec._training.arrays import (
     all_finite,
     as_written,
@@ -34,7 +35,7 @@ from autoprec._training.loss_scale import (
 )
 from autoprec._training.progress import Progress, UnscaledProgress
 from autoprec._training.state import OptimizerState
-from autoprec._training.storage import ROUNDINGS, Storage
+from autoprec._training.storage import INT8, ROUNDINGS, Storage
 from autoprec._training.window import Window, check_weight, first_window, shared_weight
 
 
@@ -70,7 +71,8 @@ def optimizer(
             more bytes per parameter. "stochastic" is right on average, and needs no memory.
             "nearest" loses every step that is smaller than half the gap between two values.
         state_dtype: bfloat16 stores `inner`'s moments in half the memory, rounded stochastically.
-            Its copies of the weights stay in float32.
+            "int8" stores them in a quarter, except those of fewer than 4096 elements. Its copies
+            of the weights stay in float32.
         axis_name: The mapped axis, or a tuple of them, whose devices all skip if one overflows.
             By default, every axis of the enclosing `shard_map` or `pmap`; `()` is none. Gradients
             are not averaged over it.
@@ -100,12 +102,7 @@ def optimizer(
             f"rounding={rounding!r} does not exist.{suggest(str(rounding), ROUNDINGS)} "
             f"Use one of {', '.join(ROUNDINGS)}."
         )
-    state_dtype = F32 if state_dtype is None else parse_dtype(state_dtype, "state_dtype")
-    if state_dtype == FP16:
-        raise ValueError(
-            "state_dtype=float16 lacks the range for moments: the square of a gradient of 1e-4 "
-            "is zero in it. Use bfloat16."
-        )
+    state_dtype = _state_dtype(state_dtype)
     storage = Storage(optax.with_extra_args_support(inner), squash(rounding), state_dtype)
     settings = get_loss_scale(default_scale if is_auto(loss_scale) else loss_scale)
     tx = _Optimizer(storage, settings, int(accumulate), axis_name, trainable)
@@ -120,6 +117,20 @@ def optimizer(
         return suited(params).update(grads, state, params, **options)
 
     return optax.GradientTransformationExtraArgs(lambda params: suited(params).init(params), update)
+
+
+def _state_dtype(value: Any) -> np.dtype:
+    name = squash(value) if isinstance(value, str) else value
+    if isinstance(name, (str, type, np.dtype)) and name in ("int8", jnp.int8, INT8):
+        return INT8
+    fix = "Use float32, bfloat16 or int8."
+    dtype = F32 if value is None else parse_dtype(value, "state_dtype", fix)
+    if dtype == FP16:
+        raise ValueError(
+            "state_dtype=float16 lacks the range for moments: the square of a gradient of 1e-4 "
+            "is zero in it. Use bfloat16 or int8."
+        )
+    return dtype
 
 
 class Start(NamedTuple):
@@ -202,7 +213,10 @@ class _Optimizer:
         like = grads if params is None else params
         expected = jax.eval_shape(self._start, like)
         state = state._replace(inner=self.storage.upgrade(state.inner, expected.inner, like))
-        checks.check_layout(state, expected)
+        compared = state, expected
+        if self.storage.state_dtype == INT8 and _jax.named_axes():  # A shard may look small.
+            compared = jax.eval_shape(blocks.unpacked, compared)
+        checks.check_layout(*compared)
         if isinstance(expected.progress, UnscaledProgress):  # The state may be an fp16 run's.
             state = state._replace(progress=UnscaledProgress(*state.progress))
         run = self._step_now if state.window is None else self._add_to_window
@@ -267,7 +281,8 @@ class _Optimizer:
 
         def step(grads: Any) -> Any:
             extra = _replacing(extra_args, grad=grads)
-            return self.storage.inner.update(grads, widen(state.inner), widen(params), **extra)
+            inner = widen(blocks.unpacked(state.inner))
+            return self.storage.inner.update(grads, inner, widen(params), **extra)
 
         return read_by(step, grads)
 

@@ -182,7 +182,8 @@ def test_each_output_channel_has_its_own_scale(bits, dtype, top):
     w[0, 4] = np.inf
     serve, weights = autoprec.for_inference(lambda w, x: x @ w, "bf16", bits)(w, X)
     assert weights["values"].dtype == dtype
-    np.testing.assert_allclose(weights["scales"][0, :3], np.abs(w[:, :3]).max(0) / top, rtol=1e-6)
+    spare = weights["scales"][0, :3] / (np.abs(w[:, :3]).max(0) / top)  # FP8 picks in an octave.
+    assert (spare > 1 - 1e-6).all() and (spare < (2 if bits == "fp8" else 1 + 1e-6)).all()
     out = np.asarray(jax.jit(serve)(weights, X))
     assert all(error(out[:, i], X @ w[:, i]) < 0.08 for i in range(3))  # e4m3 has three bits.
     assert not out[:, 3].any() and not np.isfinite(out[:, 4]).any()

@@ -142,7 +142,7 @@ ADAM, W = optax.adam(0.1), jnp.ones(4, jnp.bfloat16)
         ({"accumulate": True}, "accumulate=True"),
         ({"rounding": "kahn"}, "Did you mean 'kahan'"),
         ({"state_dtype": jnp.float16}, "lacks the range.*bfloat16"),
-        ({"state_dtype": jnp.int8}, "state_dtype=int8"),
+        ({"state_dtype": jnp.int4}, "state_dtype=int4.*int8"),
         ({"policy": "bf61"}, "bf61"),
         ({"inner": optax.adam}, "not an Optax optimizer"),
     ],

@@ -98,7 +98,7 @@ class _Chains:
                 x if t is None else self._operand(x, site, t)
                 for x, t in zip(eqn.invars, dtypes, strict=False)
             ]
-            stores = self._result_dtype(eqn)
+            stores = result_dtype(program, eqn)
             eqn = eqn.replace([*read, *eqn.invars[len(read) :]])
             if eqn.primitive is not replacement_p and site.activation_dtype in NARROW:
                 eqn = rebuilding.matmul_of_chains(program.caster, eqn)
@@ -111,7 +111,7 @@ class _Chains:
             link = self._links.get(var)
             if link and (dtype_of(var.aval) not in CASTABLE or link.extremes):
                 self._save([var])
-            elif link and link.saves and _recomputes(site):
+            elif link and link.saves and recomputes(site):
                 maker = self._program.makers[var]
                 found = self._cut(maker.outvars)
                 self.replaced[maker] = plans.chain(found, maker.outvars, None, F32, recompute=True)
@@ -165,22 +165,22 @@ class _Chains:
         # `jet` would sum the series of a narrow op in 16 bits.
         narrows = dtype in NARROW and site.region.custom_rules
         narrow = site.activation_dtype if narrows else F32
-        copies, key = self._operands[var], (dtype, narrow, _recomputes(site))
+        copies, key = self._operands[var], (dtype, narrow, recomputes(site))
         link = self._links.get(var)
         if key in copies or not link or dtype_of(var.aval) not in CASTABLE or site.differentiated:
             return copies.get(key, var)
-        recomputes = _recomputes(site) and link.saves
-        if recomputes or narrow != F32:
+        again = recomputes(site) and link.saves
+        if again or narrow != F32:
             found = self._cut([var])
             narrowed = narrow != F32 and narrowing.narrowable(found)
-            if recomputes or narrowed:
+            if again or narrowed:
                 results = Var(var.aval), Var(var.aval)
                 copies[key] = results[1]
-                self.eqns.append(plans.chain(found, results, dtype, narrow, recompute=recomputes))
+                self.eqns.append(plans.chain(found, results, dtype, narrow, recompute=again))
                 self.originals.update(dict.fromkeys(results, var))
                 if not narrowed and len(found.written.eqns[-1].outvars) == 1:
                     self._uncast[var] = self.eqns[-1]
-                if recomputes:
+                if again:
                     self._count(found)
                 else:
                     self._uses.update(x for eqn in found.written.eqns for x in eqn.outvars)
@@ -222,13 +222,6 @@ class _Chains:
         inside = [var for eqn in found.written.eqns for var in eqn.outvars if var in self._links]
         self._uses.update(inside)
         self._save([v for v in inside if self._uses[v] > _MAX_COPIES and self._links[v].sources])
-
-    def _result_dtype(self, eqn: Eqn) -> np.dtype | None:
-        if eqn.primitive is replacement_p:
-            return eqn.params["how"].stores
-        matmul, format, _ = self._program.matmul(eqn)
-        wide = matmul.wide_result or (format and format.operand_dtype == FP16 and matmul.is_batched)
-        return None if wide or not format else format.operand_dtype
 
     def _bytes(self, var: Var) -> int:
         """Returns about how many bytes an element of a source takes."""
@@ -294,12 +287,21 @@ class _Chains:
         return frozenset().union(*(links[v].sources if v in links else (v,) for v in variables))
 
 
+def result_dtype(program: Program, eqn: Eqn) -> np.dtype | None:
+    """Returns the dtype in which a matmul's result is computed, unless that is left wide."""
+    if eqn.primitive is replacement_p:
+        return eqn.params["how"].stores
+    matmul, format, _ = program.matmul(eqn)
+    wide = matmul.wide_result or (format and format.operand_dtype == FP16 and matmul.is_batched)
+    return None if wide or not format else format.operand_dtype
+
+
 def _is_free(site: Site) -> bool:
     """Returns whether nothing else decides what the backward pass saves."""
     return site.is_plain and not site.checkpointed and site.policy.recompute
 
 
-def _recomputes(site: Site) -> bool:
+def recomputes(site: Site) -> bool:
     """Returns whether a consumer's chains are computed again, even through a float32 module."""
     return _is_free(site) and site.policy.compute != "f32"
 
