@@ -11,7 +11,7 @@ import multiprocessing
 import sys
 from collections.abc import Sequence
 
-from benchmarks import accuracy, batches, collectives, h100, rows, serving, targets
+from benchmarks import accuracy, batches, collectives, eight_bits, h100, rows, serving, targets
 from benchmarks.models import MODELS
 
 COLLECTIVES = "collectives"
@@ -23,8 +23,7 @@ def compile_row(name: str, row: str) -> dict[str, float]:
     config = model.configs["full"]
     cost = h100.compile_cost(rows.step(model, row, config), *model.shapes(config))
     figures = cost.figures
-    shown = "{memory:.0f} MiB, {traffic:.2f} GiB, {modelled time:.1f} ms by a model"
-    print(f"{name}: {row}, {shown.format_map(figures)}", flush=True)
+    print(f"{name}: {row}, {h100.SHOWN.format_map(figures)}", flush=True)
     return figures
 
 
@@ -41,6 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     names = [
         *dict.fromkeys(name for name, *_ in targets.RATIOS),
         "batches",
+        "eight_bits",
         COLLECTIVES,
         "decoding",
     ]
@@ -61,6 +61,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     with concurrent.futures.ProcessPoolExecutor(args.jobs, context) as pool:
         costs = {key: pool.submit(compile_row, *key) for key in needed}
         real = {x: pool.submit(batches.cost, x) for x in batches.ROWS if "batches" in args.models}
+        quantised = eight_bits.ROWS if "eight_bits" in args.models else ()
+        narrow = {row: pool.submit(eight_bits.cost, row) for row in quantised}
         accuracies = [pool.submit(errors, name) for name in WITH_ERROR if name in args.models]
         sent = {
             (layout, row): pool.submit(collectives.mebibytes, layout, row)
@@ -73,6 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         found = [
             *targets.of_results(results),
             *batches.of_results({row: job.result() for row, job in real.items()}),
+            *eight_bits.of_results({row: job.result() for row, job in narrow.items()}),
             *collectives.of_results({key: job.result() for key, job in sent.items()}),
         ]
     if "decoding" in args.models:

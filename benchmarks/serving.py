@@ -15,7 +15,7 @@ import numpy as np
 import autoprec
 from benchmarks import h100, hlo, tables, targets, timing
 
-STORED = {"for_inference": None, "int8_weights": "int8", "fp8_weights": "fp8"}
+STORED = {"for_inference": None, **{f"{x}_weights": x for x in ("int8", "fp8", "int4", "nf4")}}
 ROWS = ("float32", "autocast", "hand_bf16", *STORED)
 
 
@@ -43,7 +43,10 @@ def shapes(config: Config) -> tuple[Any, ...]:
 
 
 def decode(params: Any, cache: Any, tokens: jax.Array, position: jax.Array) -> Any:
-    """Returns the next logits and the new cache. Every row has the same 16-bit cache."""
+    """Returns the next logits and the new cache. Every row has the same 16-bit cache.
+
+    With no embedding, `tokens` are the layer's input and the result is its output.
+    """
 
     def dense(x: jax.Array, w: jax.Array) -> jax.Array:
         return (x.astype(w.dtype) @ w).astype(jnp.float32)  # The casts are for `hand_bf16`.
@@ -52,7 +55,7 @@ def decode(params: Any, cache: Any, tokens: jax.Array, position: jax.Array) -> A
         return x * jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-6) * params["gains"][i]
 
     batch, heads, context, size = cache[0].shape
-    x = params["embed"][tokens].astype(jnp.float32)
+    x = params["embed"][tokens].astype(jnp.float32) if "embed" in params else tokens
     q, *new = jnp.unstack(dense(norm(x, 0), params["qkv"]).reshape(batch, 3, heads, size), axis=1)
     k, v = cache = [
         old.at[:, :, position].set(row.astype(old.dtype))
@@ -62,7 +65,7 @@ def decode(params: Any, cache: Any, tokens: jax.Array, position: jax.Array) -> A
     weights = jax.nn.softmax(jnp.where(jnp.arange(context) <= position, scores, -jnp.inf))
     x += dense(jnp.einsum("bht,bhtd->bhd", weights, v).reshape(x.shape), params["out"])
     x += dense(jax.nn.gelu(dense(norm(x, 1), params["up"])), params["down"])
-    return dense(norm(x, 2), params["embed"].T), cache
+    return dense(norm(x, 2), params["embed"].T) if "embed" in params else x, cache
 
 
 def version(row: str, params: Any, *args: Any) -> tuple[Callable[..., Any], Any]:
@@ -70,7 +73,7 @@ def version(row: str, params: Any, *args: Any) -> tuple[Callable[..., Any], Any]
     if row in STORED:
         return autoprec.for_inference(decode, "bf16", STORED[row])(params, *args)
     if row == "hand_bf16":
-        is_abstract = isinstance(params["embed"], jax.ShapeDtypeStruct)
+        is_abstract = isinstance(params["up"], jax.ShapeDtypeStruct)
         return decode, jax.eval_shape(_by_hand, params) if is_abstract else _by_hand(params)
     return autoprec.autocast("bf16")(decode) if row == "autocast" else decode, params
 
@@ -79,9 +82,12 @@ def _by_hand(params: Any) -> Any:
     return {name: x if name == "gains" else x.astype(jnp.bfloat16) for name, x in params.items()}
 
 
-def traffic_mib(row: str) -> float:
+def traffic_mib(row: str, *, layer: bool = False) -> float:
     """Returns the bytes that one step's kernels read and write, compiled for an H100."""
-    params, *args = shapes(Config())
+    params, *args = shapes(config := Config())
+    if layer:
+        del params["embed"]
+        args[1] = jax.ShapeDtypeStruct((config.batch, config.width), jnp.float32)
     step, weights = version(row, params, *args)
     text = h100.compiled(step, weights, *args, donate_argnums=1).as_text()
     # Looking up eight tokens reads eight rows. The whole table would be a third of the step.
@@ -90,11 +96,12 @@ def traffic_mib(row: str) -> float:
 
 def costs() -> Iterator[targets.Target]:
     """Prints each row's traffic, then yields the targets."""
-    traffic = {row: traffic_mib(row) for row in ROWS}
-    _print("Traffic, MiB", traffic)
-    for row, limit in targets.DECODING.items():
-        what = f"decoding: {row} / float32, traffic"
-        yield targets.Target(what, traffic[row] / traffic["float32"], limit)
+    for part, limits in (("step", targets.DECODING), ("layer", targets.DECODING_LAYER)):
+        traffic = {row: traffic_mib(row, layer=part == "layer") for row in ROWS}
+        _print(f"Traffic of the {part}, MiB", traffic)
+        for row, limit in limits.items():
+            what = f"decoding: {row} / float32, traffic of the {part}"
+            yield targets.Target(what, traffic[row] / traffic["float32"], limit)
 
 
 def times(config: Config, rounds: int) -> None:

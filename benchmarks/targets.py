@@ -16,8 +16,8 @@ RATIOS = {
     ("gpt2_long", "autoprec", "torch_like_cudnn"): {"memory": 0.40, "traffic": 0.95, "error": 1.00},
     ("gpt2_long", "autoprec_blockwise", "torch_like"): {"memory": 0.15, "error": 1.00},
     ("resnet50", "autoprec", "torch_like"): {"memory": 1.00, "traffic": 1.05, "error": 1.00},
-    ("resnet50", "autoprec_maximum", "autoprec"): {"memory": 1.03, "traffic": 1.03},
-    ("resnet50", "autoprec_where", "autoprec"): {"memory": 1.03, "traffic": 1.03},
+    ("resnet50", "autoprec_maximum", "autoprec"): {"memory": 1.005, "traffic": 1.005},
+    ("resnet50", "autoprec_where", "autoprec"): {"memory": 1.005, "traffic": 1.005},
     ("llama", "autoprec", "torch_like"): {"memory": 1.00, "traffic": 1.05, "error": 1.00},
     ("gpt", "autoprec", "torch_like"): {"memory": 0.90, "traffic": 1.02, "error": 0.85},
     ("gpt", "autoprec_bf16_activations", "hand_tuned"): {
@@ -40,8 +40,12 @@ BATCHES = {
     ("no_cudnn", "no_cudnn_by_hand"): {"traffic": 1.00},
 }
 CAUSAL = {"memory": 1897, "traffic": 14.8}  # MiB and GiB: the baseline of those must not grow.
-# A decoding step's traffic, to float32's
-DECODING = {"for_inference": 0.52, "int8_weights": 0.30, "fp8_weights": 0.30}
+# A row of eight_bits.py -> its modelled time to the expert's: what is held, and what is aimed for
+EIGHT_BITS = {"fp8": (0.70, 0.68), "fp8_rowwise": (0.79, 0.75), "int8": (0.80, 0.78)}
+# A decoding step's traffic, to float32's. A head keeps 16 bits, so the others are of the layer.
+DECODING = {"for_inference": 0.52}
+DECODING_LAYER = {"int8_weights": 0.30, "fp8_weights": 0.30, "int4_weights": 0.18}
+QLORA_GIB = 7.4  # torchtune's published figure for Llama 3.1 8B
 TRACE_RATIO = 2.5  # to the same model without autocast
 TRACE_GROWTH = 10.0  # from 6 layers to 60
 RECURRENCE_RATIO = 4.0  # to trace and compile, to the same without autocast
@@ -59,7 +63,7 @@ class Target(NamedTuple):
 
     def __str__(self) -> str:
         verdict = "met" if self.met else "MISSED"
-        return f"{self.what}: {self.measured:.3f}, at most {self.limit:.2f}: {verdict}"
+        return f"{self.what}: {self.measured:.3f}, at most {self.limit:g}: {verdict}"
 
 
 def of_results(results: Results) -> Iterator[Target]:

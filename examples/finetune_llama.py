@@ -2,9 +2,11 @@
 
 python examples/finetune_llama.py --text=input.txt
 python examples/finetune_llama.py --examples=questions.jsonl --pack
+python examples/finetune_llama.py --base=int4 --recompute_layers
 python examples/finetune_llama.py --model=path/to/folder --precision=fp16 --checkpoint_dir=run
 """
 
+import dataclasses
 import functools
 import sys
 import zlib
@@ -23,6 +25,7 @@ from batches import Batch, Examples, Text
 from checkpoints import CheckpointError, Checkpoints
 from corpus import TextError, read_text
 from flax import nnx
+from frozen import Base
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from sampling import sample
 
@@ -30,6 +33,7 @@ import autoprec
 
 FLAGS = flags.FLAGS
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BASES = ["int8", "fp8", "int4", "nf4"]
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -45,6 +49,8 @@ def define_flags(values: flags.FlagValues) -> None:
     define(flags.DEFINE_bool, "skip_long", False, "Leave out examples that exceed --context.")
     define(autoprec.flags.DEFINE_policy, "precision", "bf16", "The policy: f32, bf16, fp16, ...")
     define(autoprec.flags.DEFINE_loss_scale, "loss_scale", None, "auto, dynamic, none or a number.")
+    flags.DEFINE_enum("base", None, BASES, "Quantise the frozen weights.", flag_values=values)
+    define(flags.DEFINE_bool, "recompute_layers", False, "Run each layer twice, to save memory.")
     define(text, "checkpoint_dir", None, "A folder to save in, and to resume from.")
     define(count, "checkpoint_every", 20, "Steps between checkpoints.")
     define(count, "steps", 40, "Optimizer steps.")
@@ -86,19 +92,16 @@ def mean_loss(model: llama_model.Llama, batch: Batch) -> jax.Array:
 
 
 def train_step(
-    graphdef: Any,
-    policy: autoprec.Policy,
+    base: Base,
     tx: optax.GradientTransformation,
     microbatches: int,
     state: State,
-    frozen: nnx.State,
+    frozen: Any,
     batch: Batch,
 ) -> tuple[State, jax.Array]:
-    loss_fn = autoprec.autocast(policy)(mean_loss)
-    lora = nnx.DiffState(0, nnx.LoRAParam)
-    grad_fn = autoprec.value_and_grad(loss_fn, lora, microbatches=microbatches)
-    model = nnx.merge(graphdef, state.adapters, frozen)
-    loss, grads = grad_fn(model, batch, opt_state=state.opt_state)
+    loss_fn = base.running(mean_loss)
+    grad_fn = autoprec.value_and_grad(loss_fn, microbatches=microbatches, batch_argnums=2)
+    loss, grads = grad_fn(state.adapters, frozen, batch, opt_state=state.opt_state)
     updates, opt_state = tx.update(grads, state.opt_state, state.adapters)
     return State(optax.apply_updates(state.adapters, updates), opt_state), loss
 
@@ -114,18 +117,18 @@ def frozen_dtype(policy: autoprec.Policy) -> Any:
     return policy.param_dtype or (np.float32 if policy.compute == "f32" else None)
 
 
-def shard(mesh: Mesh, dtype: Any, vocabulary: int, weight: np.ndarray) -> jax.Array:
+def shard(mesh: Mesh, vocabulary: int, weight: Any) -> jax.Array:
     """Gives each device a slice of a block's matrix, as FSDP does.
 
     The embeddings and the head stay whole, or the compiler would send the logits around instead.
     """
     split = weight.ndim > 1 and vocabulary not in weight.shape and len(weight) % mesh.size == 0
     spec = PartitionSpec("data") if split else PartitionSpec()
-    return jax.device_put(np.asarray(weight, dtype), NamedSharding(mesh, spec))
+    return jax.device_put(weight, NamedSharding(mesh, spec))
 
 
 def train(
-    step_fn: Any, state: State, frozen: nnx.State, batches: Any, done: int, checkpoints: Checkpoints
+    step_fn: Any, state: State, frozen: Any, batches: Any, done: int, checkpoints: Checkpoints
 ) -> State:
     """Takes the steps that come after `done`."""
     print("Compiling the step.", flush=True)
@@ -161,6 +164,7 @@ def run() -> None:
     policy, text = FLAGS.precision, read_text(path, FLAGS.encoding)
     fields, weights, tokenizer = pretrained.read(FLAGS.model)
     config = llama_model.read_config(fields)
+    config = dataclasses.replace(config, recompute_layers=FLAGS.recompute_layers)
     data = read_data(text, tokenizer, fields)
     llama_model.check_fit(config, FLAGS.context, data.tokens)
 
@@ -172,24 +176,22 @@ def run() -> None:
     if batch != FLAGS.batch:
         print(f"Using --batch={batch}, so that it splits over micro-batches and devices.")
 
-    model = llama_model.load(
-        config, weights, functools.partial(shard, mesh, frozen_dtype(policy), config.vocab_size)
-    )
+    model = llama_model.load(config, weights, lambda x: np.asarray(x, frozen_dtype(policy)))
     checksum = sum(zlib.crc32(weight.tobytes()) for weight in weights.values())
     del weights
     add_adapters(model, FLAGS.rank, nnx.Rngs(FLAGS.seed))
-    graphdef, adapters, frozen = nnx.split(model, nnx.LoRAParam, ...)
+    base = Base(model, policy, FLAGS.base)
+    adapters, frozen = base.split(model)
+    frozen = jax.tree.map(functools.partial(shard, mesh, config.vocab_size), frozen)
+    del model
     tx = make_optimizer(policy, FLAGS.learning_rate, FLAGS.steps, FLAGS.loss_scale)
     state = jax.device_put(State(adapters, tx.init(adapters)), everywhere)
-    sizes = [sum(x.size for x in jax.tree.leaves(tree)) for tree in (frozen, adapters)]
+    sizes = [sum(x.size for x in jax.tree.leaves(tree)) for tree in (base.shapes, adapters)]
     print(data.summary)
     print(f"{sizes[0]:,} frozen parameters, and {sizes[1]:,} in adapters.")
     print(f"{policy} on {mesh.size} x {jax.devices()[0].device_kind}.", flush=True)
 
-    @functools.partial(jax.jit, in_shardings=(None, None, by_row))
-    @autoprec.autocast(policy)
-    def evaluate(adapters: nnx.State, frozen: nnx.State, batch: Batch) -> jax.Array:
-        return total_loss(nnx.merge(graphdef, adapters, frozen), batch)
+    evaluate = jax.jit(base.running(total_loss), in_shardings=(None, None, by_row))
 
     def held_out_loss(state: State) -> float:
         batches = data.held_out_batches(batch // FLAGS.microbatches)
@@ -197,12 +199,13 @@ def run() -> None:
         return sum(map(float, totals)) / sum((x.targets >= 0).sum() for x in batches)
 
     step = jax.jit(
-        functools.partial(train_step, graphdef, policy, tx, FLAGS.microbatches),
+        functools.partial(train_step, base, tx, FLAGS.microbatches),
         in_shardings=(everywhere, None, by_row),
         out_shardings=everywhere,
         donate_argnums=0,
     )
     meaning = {"the model's weights": checksum, "the text": data.checksum}
+    meaning |= {"--base": FLAGS.base} if FLAGS.base else {}
     with Checkpoints(FLAGS.checkpoint_dir, meaning) as checkpoints:
         done, latest = checkpoints.restore(state)
         print(f"Held-out loss before {held_out_loss(state):.4f}", flush=True)
@@ -215,8 +218,9 @@ def run() -> None:
     print(f"Steps: {stats.applied} applied, {stats.skipped} skipped.")
     print(f"Held-out loss after {held_out_loss(state):.4f}", flush=True)
     if FLAGS.sample:
-        model = nnx.merge(graphdef, state.adapters, frozen)
-        tokens = sample(model, policy, data.prompt, FLAGS.sample, FLAGS.seed, data.ends)
+        decode = jax.jit(base.running(llama_model.Llama.decode))
+        decode = functools.partial(decode, state.adapters, frozen)
+        tokens = sample(decode, config, data.prompt, FLAGS.sample, FLAGS.seed, data.ends)
         print(f"\n{tokenizer.decode(tokens)}")
 
 
@@ -227,6 +231,8 @@ def main(argv: list[str]) -> None:
         sys.exit("A run learns one file. Pass either --text or --examples.")
     if FLAGS.examples is None and (FLAGS.pack or FLAGS.skip_long):
         sys.exit("--pack and --skip_long apply to prompts and answers. Pass those with --examples.")
+    if FLAGS.base and FLAGS.precision.compute_dtype == jnp.float32:
+        sys.exit("--base stores weights for 16-bit matmuls. Pass --precision=bf16 or fp16.")
     try:
         run()
     except (TextError, CheckpointError, pretrained.ModelError) as error:

@@ -97,7 +97,7 @@ def main(argv: list[str]) -> None:
     for name, policy in policies.items():
         error = show(name, all_losses(autoprec.autocast(policy)(score), params, batches))
         if FLAGS.serve:
-            for bits in (None, "int8", "fp8"):
+            for bits in (None, "int8", "fp8", "int4", "nf4"):
                 serve, weights = autoprec.for_inference(score, policy, bits)(params, batches[0])
                 size = sum(x.nbytes for x in jax.tree.leaves(weights)) / 2**20
                 show(f"  {bits or 'served'}, {size:.0f} MiB", all_losses(serve, weights, batches))

@@ -23,7 +23,10 @@ class RopeScaling:
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The fields of a checkpoint's config.json that shape the model."""
+    """The fields of a checkpoint's config.json that shape the model.
+
+    With `recompute_layers`, a backward pass keeps only each layer's input, in the weights' dtype.
+    """
 
     vocab_size: int
     hidden_size: int
@@ -37,6 +40,7 @@ class Config:
     rope_theta: float = 10000.0
     rope_scaling: RopeScaling | None = None
     tie_word_embeddings: bool = False
+    recompute_layers: bool = False
 
 
 KeysValues = tuple[jax.Array, jax.Array]  # Each is [batch, slot, head, feature].
@@ -198,8 +202,11 @@ class Llama(nnx.Module):
         positions = mask.sum(-1) - 1 if positions is None else positions
         angles = positions[..., None, None] * frequencies(self.config)
         x, layers = self.embed_tokens(tokens), []
+        call, dtype = Block.__call__, None
+        if self.config.recompute_layers:
+            call, dtype = jax.checkpoint(call), x.dtype
         for block, past in zip(self.layers, pasts, strict=True):
-            x, keys_values = block(x, mask, angles, past, slots)
+            x, keys_values = call(block, jnp.asarray(x, dtype), mask, angles, past, slots)
             layers.append(keys_values)
         head = self.embed_tokens.attend if self.config.tie_word_embeddings else self.lm_head
         return head(self.norm(x)), layers

@@ -11,14 +11,20 @@ from jax import lax
 
 from autoprec._formats.bilinear import Axes
 from autoprec._formats.operands import Blocks, Operand, join_blocks
-from autoprec._policy.dtypes import BF16, F32
+from autoprec._policy.dtypes import BF16, F32, FP16
 
 # An int32 holds the sum of this many products of int8s.
 _INT32_TERMS = (2**31 - 1) // 127**2
 
 
 def scaled_dot(
-    axes: tuple[Axes, Axes, Axes], lhs: Operand, rhs: Operand, dtype: np.dtype, sum_dtype: np.dtype
+    axes: tuple[Axes, Axes, Axes],
+    lhs: Operand,
+    rhs: Operand,
+    dtype: np.dtype,
+    sum_dtype: np.dtype,
+    *,
+    on_a_gpu: bool = False,
 ) -> jax.Array:
     """Returns the einsum that `axes` spell, in `dtype`.
 
@@ -26,6 +32,8 @@ def scaled_dot(
     `sum_dtype` is what the kernel returns, and so what devices add up if they share the sum.
     """
     (a, b), (a_axes, b_axes, out_axes) = (lhs.values, rhs.values), axes
+    if on_a_gpu:  # XLA would merge dots that share an operand, and then scale in a pass of its own.
+        a, b = lax.optimization_barrier((a, b))
     shared = [name for name in a_axes if name in b_axes]
     summed, batch = ([name for name in shared if (name in out_axes) == kept] for kept in (0, 1))
     a_free, b_free = ([name for name in names if name not in shared] for names in axes[:2])
@@ -37,6 +45,8 @@ def scaled_dot(
         out = lax.dot_general(a.astype(BF16), b.astype(BF16), numbers, None, sum_dtype)
     elif a.dtype == jnp.int8:
         out = _integer_dot(a, b, numbers)
+        if on_a_gpu and dtype == BF16 and out.dtype == jnp.int32:
+            out = _through_fp16(out, math.prod(a.shape[axis] for axis in numbers[0][0]))
     else:
         out = lax.dot_general(a, b, numbers, None, sum_dtype)
     return _scale(arrange(out, (*batch, *a_free, *b_free), out_axes), axes, lhs, rhs, dtype)
@@ -114,6 +124,14 @@ def _integer_dot(a: jax.Array, b: jax.Array, numbers: Any) -> jax.Array:
     numbers = ((1,), (1,)), (kept, kept)
     a, b = map(split, (a, b), summed, batch)
     return lax.dot_general(a, b, numbers, None, jnp.int32).astype(F32).sum(0)
+
+
+def _through_fp16(sums: jax.Array, terms: int) -> jax.Array:
+    """Halves the bytes that a kernel's sums take, with three more bits than their bf16 result."""
+    power = 2.0 ** ((terms * 127**2).bit_length() - 15)
+    return (
+        lax.optimization_barrier((sums.astype(F32) * (1 / power)).astype(FP16)).astype(F32) * power
+    )
 
 
 def _scale(

@@ -86,4 +86,4 @@ def _uniform(x: jax.Array, layout: Layout, shape: tuple[int, ...]) -> jax.Array:
 _WEIGHTS = functools.partial(_quantize, rows=_LENGTH)
 _GRADIENTS = functools.partial(_quantize, stochastic=True)
 
-register(Quantized(Recipe("nvfp4", _quantize, _WEIGHTS, _GRADIENTS), "nvfp4"))
+register(Quantized(Recipe("nvfp4", _quantize, _WEIGHTS, _GRADIENTS, balanced=True), "nvfp4"))

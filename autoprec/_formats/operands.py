@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import layout as layouts
 
 from autoprec._policy.dtypes import F32
 
@@ -25,12 +26,16 @@ class Layout:
         rows: The axes that count as rows in a block.
         pooled: The axes that one scale for the whole tensor spans.
         matmul: Which of a layer's three matmuls this is.
+        role: Whether the operand is the layer's `"inputs"`, `"weights"` or `"gradients"`.
+        alone_on_a_gpu: Whether it is compiled for one GPU.
     """
 
     summed: Sequence[int]
     rows: Sequence[int]
     pooled: Sequence[int]
     matmul: str = "output"
+    role: str = "inputs"
+    alone_on_a_gpu: bool = False
 
     def order(self, rank: int) -> tuple[int, ...]:
         """Returns the axes in the order that `to_matrices` puts them in."""
@@ -117,9 +122,28 @@ def largest(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     return jnp.max(jnp.abs(x), tuple(axes), keepdims=True, initial=0)
 
 
+def with_peak(
+    x: jax.Array, layout: Layout, *, by_row: bool, or_inf: bool = False
+) -> tuple[jax.Array, jax.Array]:
+    """Returns a bf16 operand in float32 and its largest magnitudes, as XLA fuses them best."""
+    find = largest_or_inf if or_inf else largest
+    axes, is_weight = layout.summed if by_row else layout.pooled, layout.role == "weights"
+    if is_weight and not by_row:  # XLA reads the float32 weight twice, and stores no bf16 copy.
+        return widen(x), lax.reduce_precision(find(x.astype(F32), axes), 8, 7)
+    if is_weight and layout.alone_on_a_gpu:  # Or the cast would transpose, and find no maximum.
+        x = layouts.with_layout_constraint(x, layouts.Layout(tuple(range(x.ndim))))
+    x = sizes = widen(x)
+    if layout.role == "gradients" and len(axes) == x.ndim > 1:
+        # By columns first, in the kernel that sums a gain's or a bias's gradient.
+        sizes = lax.optimization_barrier(find(x, range(x.ndim - 1)))
+    return x, find(sizes, axes)
+
+
 def largest_or_inf(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     """The same for formats with no NaN, whose scale must carry it. Not every `max` keeps a NaN."""
-    return largest(jnp.where(jnp.isnan(x), jnp.inf, x), axes)
+    sizes = lax.bitcast_convert_type(x, jnp.int32) & 0x7FFFFFFF
+    bits = jnp.minimum(sizes.max(tuple(axes), keepdims=True, initial=0), 0x7F800000)
+    return lax.bitcast_convert_type(bits, F32)
 
 
 def mix(h: jax.Array) -> jax.Array:

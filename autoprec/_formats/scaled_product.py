@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from autoprec import _jax
+from autoprec._formats.balancing import balanced
 from autoprec._formats.bilinear import exchange, sharded_like
 from autoprec._formats.dots import block_dot, scaled_dot
 from autoprec._formats.operands import Layout, Operand
@@ -28,7 +29,10 @@ Cast: TypeAlias = Callable[[jax.Array, Layout], Operand]
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Recipe:
-    """What `FP8` says of a layer, for a format that brings its own function for each role."""
+    """What `FP8` says of a layer, for a format that brings its own function for each role.
+
+    One with little range is `balanced`: see `balancing.py`.
+    """
 
     name: str
     inputs: Cast
@@ -39,6 +43,7 @@ class Recipe:
     batched: bool = False
     convolutions: bool = False
     weight_side: str = "auto"
+    balanced: bool = False
 
     def __repr__(self) -> str:
         return self.name
@@ -90,25 +95,23 @@ class ScaledProduct(Rule):
                 "state. Call the gradient function through autoprec.delayed_scaling, or set "
                 "history=0 for dynamic scaling."
             )
-        # XLA cannot partition a program that holds a scaled dot, even under shard_map.
-        capability = hardware.capability if hardware and hardware.devices == 1 else None
-        has_blocks = (capability or 0) >= _BLACKWELL
-        return self.with_history(operands, {}, may_be_empty=False, has_blocks=has_blocks)
+        return self.with_history(operands, {}, may_be_empty=False, hardware=hardware)
 
     def with_history(
         self,
         operands: Sequence[jax.Array],
         past: Mapping[int, jax.Array],
         may_be_empty: bool,
-        has_blocks: bool = False,
+        hardware: _jax.Hardware | None = None,
     ) -> jax.Array:
-        """Returns the product, given the largest past magnitude of each operand that has one.
-
-        `has_blocks` says whether the hardware multiplies scaled blocks.
-        """
+        """Returns the product, given the largest past magnitude of each operand that has one."""
+        alone = hardware is not None and hardware.devices == 1
+        # XLA cannot partition a program that holds a scaled dot, even under shard_map.
+        has_blocks = hardware and alone and (hardware.capability or 0) >= _BLACKWELL
+        on_a_gpu = hardware is not None and hardware.platform == "cuda"
 
         def scaled(side: int, x: jax.Array, past: Any) -> Operand:
-            cast, layout = self._cast(side), self._layout(side)
+            cast, layout = self._cast(side), self._layout(side, alone and on_a_gpu)
             if isinstance(cast, Scaled):
                 return quantize(
                     x, cast, layout, (past[side], may_be_empty) if side in past else None
@@ -116,12 +119,14 @@ class ScaledProduct(Rule):
             return cast(x, layout) if cast else Operand(x)
 
         def dot(lhs: jax.Array, rhs: jax.Array, past: Any) -> jax.Array:
+            if self.roles[2] == "weights" and getattr(self.recipe, "balanced", False):
+                lhs, rhs = balanced(self.op.axes, lhs, rhs)
             a, b = scaled(0, lhs, past), scaled(1, rhs, past)
-            dtypes = self.dtype, self._sum_dtype(a, b)
+            dtypes = self.dtype, self._sum_dtype(a, b, alone)
             if has_blocks and a.blocks and b.blocks and lhs.size and rhs.size:
                 orders = self._layout(0).order(lhs.ndim), self._layout(1).order(rhs.ndim)
                 return block_dot(self.op.axes, a, b, orders, *dtypes)
-            return scaled_dot(self.op.axes, a, b, *dtypes)
+            return scaled_dot(self.op.axes, a, b, *dtypes, on_a_gpu=on_a_gpu)
 
         def rounded(side: int) -> jax.Array:
             def restore(x: jax.Array, past: Any) -> jax.Array:
@@ -147,15 +152,16 @@ class ScaledProduct(Rule):
         is_quantized = _MATMUL_WITHOUT[self.roles[2]] in self.recipe.matmuls
         return cast if is_quantized and cast != "bf16" else None
 
-    def _layout(self, side: int) -> Layout:
+    def _layout(self, side: int, alone_on_a_gpu: bool = False) -> Layout:
         names, summed = self.op.axes[side], self.op.summed(side)
         pooled = [i for i, name in enumerate(names) if i in summed or name not in self.op.separate]
         rows = [i for i in pooled if i not in summed and names[i] not in self.op.axes[1 - side]]
-        return Layout(summed, rows, pooled, _MATMUL_WITHOUT[self.roles[2]])
+        matmul = _MATMUL_WITHOUT[self.roles[2]]
+        return Layout(summed, rows, pooled, matmul, self.roles[side], alone_on_a_gpu)
 
-    def _sum_dtype(self, lhs: Operand, rhs: Operand) -> np.dtype:
+    def _sum_dtype(self, lhs: Operand, rhs: Operand, alone: bool) -> np.dtype:
         """Returns the dtype in which the kernel hands back its sums, before the factors."""
-        if self.roles[2] == "weights":
+        if self.roles[2] == "weights" and not alone:
             # Unscaled sums need float32's range, so fp16 would not do.
             return F32 if self.reduce_dtype == F32 else BF16
         # A kernel takes no factor for each row, so its result goes through memory first. A power

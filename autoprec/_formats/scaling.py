@@ -4,7 +4,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from autoprec._formats.operands import SMALLEST_MAXIMUM, Blocks, Layout, Operand, largest, widen
+from autoprec._formats.operands import (
+    SMALLEST_MAXIMUM,
+    Blocks,
+    Layout,
+    Operand,
+    largest,
+    widen,
+    with_peak,
+)
 from autoprec._policy.dtypes import BF16, F32
 from autoprec._policy.fp8 import FP8_DTYPES, Scaled
 
@@ -23,15 +31,14 @@ def quantize(
         layout: Its axes.
         remembered: The largest magnitude in the history, and whether that might be 0.
     """
-    x = widen(x)
     if isinstance(cast.per, tuple):
-        blocks = layout.to_blocks(x, cast.per)
+        blocks = layout.to_blocks(widen(x), cast.per)
         codes, scales = to_fp8(blocks, largest(blocks, (-3, -1)), cast)
         values = layout.from_blocks(codes.astype(F32) * scales, x.shape).astype(BF16)
         if cast.per[1] != _MX_LENGTH or not cast.power_of_two:
             return Operand(values)
         return Operand(values, blocks=Blocks(codes, scales, (codes.dtype, jnp.float8_e8m0fnu)))
-    maximum = largest(x, layout.summed if cast.per == "row" else layout.pooled)
+    x, maximum = with_peak(x, layout, by_row=cast.per == "row")
     if remembered is not None:
         past, may_be_empty = remembered
         past = jnp.broadcast_to(past, maximum.shape)

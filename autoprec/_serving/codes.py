@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from autoprec._formats.int8 import to_int8
-from autoprec._formats.operands import SMALLEST_MAXIMUM, largest
+from autoprec._formats.operands import SMALLEST_MAXIMUM, largest, largest_or_inf
 from autoprec._formats.scaling import to_fp8
 from autoprec._jax import Array
 from autoprec._policy.dtypes import BF16, F32
@@ -33,7 +33,7 @@ def _to_fp8(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
 
 # Each gives the values, and a float32 scale for each line along some axes.
 BY_CHANNEL: dict[str, Callable[[Array, Sequence[int]], tuple[Array, Array]]] = {
-    "int8": to_int8,
+    "int8": lambda x, axes: to_int8(x, largest_or_inf(x, axes)),
     "fp8": _to_fp8,
 }
 
@@ -50,35 +50,26 @@ _REACHES = (0.88, 0.92, 0.96, 1.0, 1.04, 1.08)  # Of the last level, to a group'
 
 
 class Packing(NamedTuple):
-    """How bytes hold a weight's 4-bit codes, each even one in the low half.
+    """How bytes hold 4-bit codes along their last axis, each even one in the low half.
 
     Attributes:
         kind: The name of the levels.
-        axis: The axis of the pairs and of the groups. It counts from the end, so a row has it too.
         padding: How many codes fill up the last group.
     """
 
     kind: str
-    axis: int
     padding: int
-
-    @classmethod
-    def of(cls, kind: str, shape: Sequence[int], summed: Sequence[int]) -> "Packing":
-        """Returns the packing for a weight of this shape, along the longest summed axis."""
-        axis = max(summed, key=lambda axis: (shape[axis], axis))
-        return cls(kind, axis - len(shape), -shape[axis] % GROUP)
 
     def shape(self, packed: Sequence[int]) -> tuple[int, ...]:
         """Returns the shape of the weight, given that of its bytes."""
-        return _with_axis(packed, self.axis, 2 * packed[self.axis] - self.padding)
+        return (*packed[:-1], 2 * packed[-1] - self.padding)
 
     def pack(self, x: Array) -> tuple[Array, Array]:
         """Returns a weight's bytes and scales. Each scale is the best of a few for its group."""
-        levels, axis = LEVELS[self.kind], self.axis
-        padding = [(0, self.padding * (i == axis)) for i in range(-x.ndim, 0)]
-        x = jnp.pad(x.astype(F32), padding)
-        groups = x.reshape(_with_axis(x.shape, axis, x.shape[axis] // GROUP, GROUP))
-        low, high = (f(groups, axis, keepdims=True) for f in (jnp.min, jnp.max))
+        levels, lines = LEVELS[self.kind], x.shape[:-1]
+        x = jnp.pad(x.astype(F32), [*[(0, 0)] * len(lines), (0, self.padding)])
+        groups = x.reshape(*lines, -1, GROUP)
+        low, high = groups.min(-1, keepdims=True), groups.max(-1, keepdims=True)
         peak = jnp.where(-low > high, low, high)
 
         def nearest(scales: Array) -> Array:
@@ -89,27 +80,22 @@ class Packing(NamedTuple):
         def attempt(factor: Array) -> tuple[Array, Array]:
             scales = lax.reduce_precision(peak * factor, 8, 7)
             errors = (self._level(nearest(scales)) * scales - groups) / jnp.where(peak, peak, 1)
-            return scales, jnp.square(errors).sum(axis, keepdims=True)
+            return scales, jnp.square(errors).sum(-1, keepdims=True)
 
         # The levels are not symmetric, so a negative scale fits half of the groups better.
         factors = np.outer(1 / levels[[0, -1]], np.float32(_REACHES)).ravel()
         tried, errors = lax.map(attempt, factors)
         scales = jnp.take_along_axis(tried, errors.argmin(0)[None], 0)[0]
-        scales = jnp.where(jnp.isfinite(groups).all(axis, keepdims=True), scales, jnp.nan)
-        pairs = nearest(scales).reshape(_with_axis(x.shape, axis, x.shape[axis] // 2, 2))
-        even, odd = jnp.unstack(pairs, axis=axis)
-        return even | (odd << 4), scales.squeeze(axis).astype(BF16)
+        scales = jnp.where(jnp.isfinite(groups).all(-1, keepdims=True), scales, jnp.nan)
+        codes = nearest(scales).reshape(x.shape)
+        return codes[..., ::2] | (codes[..., 1::2] << 4), scales[..., 0].astype(BF16)
 
     def unpack(self, values: Array, scales: Array) -> Array:
         """Returns the weight in float32, by ops that XLA fuses into whatever reads it."""
-        axis, count = self.axis, scales.shape[self.axis]
-        paired = _with_axis(values.shape, axis, values.shape[axis], 2)
-        shifts = lax.broadcasted_iota(np.uint8, paired, axis % len(paired)) * np.uint8(4)
-        codes = (jnp.expand_dims(values, axis) >> shifts) & np.uint8(15)
-        groups = self._level(codes).reshape(_with_axis(values.shape, axis, count, GROUP))
-        x = groups * jnp.expand_dims(scales.astype(F32), axis)
-        x = x.reshape(_with_axis(values.shape, axis, count * GROUP))
-        return lax.slice_in_dim(x, 0, count * GROUP - self.padding, axis=axis % x.ndim)
+        shifts = lax.broadcasted_iota(np.uint8, (*values.shape, 2), values.ndim) * np.uint8(4)
+        codes = (values[..., None] >> shifts) & np.uint8(15)
+        x = self._level(codes).reshape(*scales.shape, GROUP) * scales.astype(F32)[..., None]
+        return lax.collapse(x, -2)[..., : self.shape(values.shape)[-1]]
 
     def _level(self, codes: Array) -> Array:
         levels = LEVELS[self.kind]
@@ -120,9 +106,3 @@ class Packing(NamedTuple):
             is_set = (codes & np.uint8(bit)) != 0
             cases = [lax.select(is_set, b, a) for a, b in zip(cases[::2], cases[1::2], strict=True)]
         return cases[0]
-
-
-def _with_axis(shape: Sequence[int], axis: int, *sizes: int) -> tuple[int, ...]:
-    """Returns a shape with these sizes in place of one axis."""
-    axis %= len(shape)
-    return (*shape[:axis], *sizes, *shape[axis + 1 :])

@@ -12,7 +12,7 @@ from autoprec import _jax
 from autoprec._blocks.context import autocast
 from autoprec._formats.bilinear import sharded_like
 from autoprec._policy.dtypes import F32
-from autoprec._serving.codes import BY_CHANNEL, LEVELS, Packing
+from autoprec._serving.codes import BY_CHANNEL, GROUP, Packing
 from autoprec._serving.reads import Form
 from autoprec._serving.stored import Stored
 
@@ -26,11 +26,14 @@ class Storage(NamedTuple):
         form: How it is read.
         kind: The name of its rounding; None for an array of 16 bits.
         packing: For 4 bits, their layout.
+        axes: For those, the parameter's axes as they are saved. The summed ones are last, and the
+            longest of them is the very last.
     """
 
     form: Form
     kind: str | None = None
     packing: Packing | None = None
+    axes: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, form: Form, shape: tuple[int, ...], bits: str | None) -> "Storage":
@@ -42,7 +45,8 @@ class Storage(NamedTuple):
             return cls(form, _UNIT if bits in BY_CHANNEL else None)
         if bits in BY_CHANNEL or form.is_table:
             return cls(form, "int8" if form.is_table else bits)
-        return cls(form, bits, Packing.of(bits, shape, form.summed))
+        axes = sorted(range(len(shape)), key=lambda i: shape[i] if i in form.summed else -1)
+        return cls(form, bits, Packing(bits, -shape[axes[-1]] % GROUP), tuple(axes))
 
     @property
     def keys(self) -> tuple[str, str]:
@@ -60,7 +64,7 @@ class Storage(NamedTuple):
         is_abstract, sharding = isinstance(x, jax.ShapeDtypeStruct), getattr(x, "sharding", None)
 
         def place(y: Any) -> Any:
-            where = _jax.fitted(sharding, y.shape)
+            where = _jax.fitted(_transposed(sharding, self.axes), y.shape)
             if is_abstract:
                 return jax.ShapeDtypeStruct(y.shape, y.dtype, sharding=where)
             return jax.device_put(y, where) if isinstance(where, jax.NamedSharding) else y
@@ -73,25 +77,34 @@ class Storage(NamedTuple):
         """Returns the operand for a program that was written for `dtype`, and its type there."""
         values, scales = (saved[key] for key in self.keys) if self.kind else (saved, None)
         values, form = jnp.asarray(values), self.form
-        shape = self.packing.shape(values.shape) if self.packing else values.shape
-        aval = jax.typeof(values)
-        aval = aval.update(shape=shape, dtype=dtype, sharding=_jax.fitted(aval.sharding, shape))
-        reason = form.kept if values.dtype == form.dtype else ""
-        return Stored(values, scales, form.dtype, dtype, self.packing, reason=reason), aval
+        reason, order = form.kept if values.dtype == form.dtype else "", np.argsort(self.axes)
+        stored = Stored(values, scales, form.dtype, dtype, self.packing, reason=reason)
+        aval = jax.typeof(values).update(dtype=dtype)
+        if self.packing:
+            shape = tuple(self.packing.shape(aval.shape)[axis] for axis in order)
+            sharding = _jax.fitted(_transposed(aval.sharding, order), shape)
+            aval = aval.update(shape=shape, sharding=sharding)
+        return stored.in_order(order.tolist()), aval
+
+
+def _transposed(sharding: Any, axes: Any) -> Any:
+    if not isinstance(sharding, jax.NamedSharding) or not len(axes):
+        return sharding
+    spec = [*sharding.spec, *[None] * len(axes)]
+    return sharding.update(spec=jax.P(*(spec[axis] for axis in axes)))
 
 
 @functools.partial(jax.jit, static_argnames="storage")
 def _convert(x: jax.Array, storage: Storage) -> Any:
-    form, kind, packing = storage
+    form, kind, packing, axes = storage
     with autocast(enabled=False):
         if kind is None:
             return x.astype(form.dtype)
         if kind == _UNIT:
             parts = x.astype(form.dtype), jnp.ones_like(x.sum(form.summed, keepdims=True), F32)
-        elif kind in LEVELS:
-            assert packing
+        elif packing:
             whole = jax.typeof(x).update(sharding=jax.typeof(x).sharding.update(spec=jax.P()))
-            parts = sharded_like(whole, functools.partial(_pack, packing))(x)
+            parts = sharded_like(whole, functools.partial(_pack, packing))(x.transpose(axes))
         else:
             parts = BY_CHANNEL[kind](x.astype(F32), form.summed)
     return dict(zip(storage.keys, parts, strict=True))
@@ -99,4 +112,4 @@ def _convert(x: jax.Array, storage: Storage) -> Any:
 
 def _pack(packing: Packing, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A stack of layers is packed one at a time."""
-    return lax.map(packing.pack, x) if x.ndim > max(2, -packing.axis) else packing.pack(x)
+    return lax.map(packing.pack, x) if x.ndim > 2 else packing.pack(x)

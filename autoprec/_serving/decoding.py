@@ -16,12 +16,12 @@ from autoprec._formats.dots import arrange
 from autoprec._formats.matmul import Matmul
 from autoprec._jax import Array, Eqn
 from autoprec._policy.dtypes import F32, NARROW
-from autoprec._serving.codes import GROUP
 from autoprec._serving.stored import Stored
 
 LARGE = 2**16  # Elements of a weight.
 _CPU_ROWS = 64
-_GPU_ROWS = 16  # Beyond these, a GPU's plain cores would take longer than a copy and a matmul.
+# Beyond these, a GPU's plain cores would take longer than a copy and a matmul, or XLA fuses less.
+_GPU_ROWS = {"int4": 16, "nf4": 8}
 _PIECE = 2**20  # Elements that a CPU widens at a time, and keeps in its cache.
 
 
@@ -50,28 +50,31 @@ class FewRows:
         return cls((axes[1 - side], axes[side], axes[2]), count) if fits else None
 
     def suits_a_gpu(self, w: Stored) -> bool:
-        """XLA's matmul kernels widen 8 bits as they read them, but unpack nothing."""
-        return bool(w.packing) and self.count <= _GPU_ROWS
+        """XLA's matmul kernels widen 8 bits as they read them, but unpack nothing.
+
+        It can sum many arrays in one kernel only along their last axes.
+        """
+        if not w.packing or w.pending or self.count > _GPU_ROWS[w.packing.kind]:
+            return False
+        is_summed = [name not in self.names[2] for name in self._as_stored(w)[0]]
+        return is_summed == sorted(is_summed)
 
     def on_a_gpu(self, x: Array, w: Stored) -> Array:
         """Sums products, for all the rows in one kernel, which XLA fuses the unpacking into."""
-        own, names, out = self.names
-        summed, kept = (tuple(name for name in own if (name in out) == x) for x in (False, True))
+        (own, _, out), (names, w) = self.names, self._as_stored(w)
+        summed, kept = (tuple(name for name in own if (name in out) == y) for y in (False, True))
         x, weight = arrange(x.astype(F32), own, kept + summed), w.unscaled().values.astype(F32)
         shape = x.shape[: len(kept)]
         terms = [arrange(x[row], summed, names) * weight for row in np.ndindex(*shape)]
-        zeros = [lax.full_like(term, 0, shape=()) for term in terms]
         axes = [names.index(name) for name in summed]
+        zeros = [np.float32(0)] * len(terms)
         sums = lax.reduce(terms, zeros, lambda a, b: list(map(jnp.add, a, b)), axes)
         result = jnp.stack(sums).reshape(shape + sums[0].shape)
         return arrange(result, (*kept, *(name for name in names if name in out)), out)
 
     def on_a_cpu(self, x: Array, w: Stored) -> Array:
         """Reads 16 bits as they lie, since XLA folds no transpose of them, and fewer by pieces."""
-        own, names, out = self.names
-        w = w if w.order else w.unscaled()
-        names = tuple(name for _, name in sorted(zip(w.order or (), names, strict=True)))
-        w = dataclasses.replace(w, pending=())
+        (own, _, out), (names, w) = self.names, self._as_stored(w.unscaled() if w.pending else w)
         if w.packing:
             return _by_pieces(x.astype(F32), w, (own, names, out))
         if any(
@@ -86,25 +89,23 @@ class FewRows:
             sums = _by_pieces(x.astype(F32), dataclasses.replace(w, scales=None), (own, names, out))
         return sums if w.scales is None else sums * arrange(w.scales, names, out)
 
+    def _as_stored(self, w: Stored) -> tuple[Axes, Stored]:
+        """Returns the names of a weight's axes as they are stored, and the weight in that order."""
+        return tuple(self.names[1][axis] for axis in np.argsort(w.order)), w.in_order(())
+
 
 def _by_pieces(x: Array, w: Stored, names: tuple[Axes, Axes, Axes]) -> Array:
     """Takes a few of the weight's first axis at a time."""
-    (own, (cut, *_), out), packing = names, w.packing
-    length = w.scales.shape[0] if packing else w.values.shape[0]
-    wanted = -(-w.values.size * (2 if packing else 1) // _PIECE)
+    (own, (cut, *_), out), length = names, w.values.shape[0]
+    wanted = -(-w.values.size * (2 if w.packing else 1) // _PIECE) if w.values.ndim > 1 else 1
     count = next(n for n in range(min(wanted, length), length + 1) if length % n == 0)
-    if packing and packing.axis == -w.values.ndim and packing.padding:
-        x = jnp.pad(x, [(0, packing.padding * (name == cut)) for name in own])
-        packing = packing._replace(padding=0)
-        assert x.shape[own.index(cut)] == length * GROUP
 
     def split(y: Array, axis: int = 0) -> Array:
         y = y.reshape(*y.shape[:axis], count, -1, *y.shape[axis + 1 :])
         return jnp.moveaxis(y, axis, 0)
 
     def piece(x: Array, part: Stored) -> Array:
-        part = dataclasses.replace(part, packing=packing)
-        return _dot(x, (part.unscaled() if packing else part).values.astype(F32), names)
+        return _dot(x, (part.unscaled() if w.packing else part).values.astype(F32), names)
 
     parts = jax.tree.map(split, w)
     if cut in out:

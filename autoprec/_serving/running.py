@@ -133,24 +133,41 @@ def _jit(eqn: Eqn, operands: Sequence[Any]) -> list[Any]:
 
 def _call(eqn: Eqn, operands: Sequence[Any]) -> Sequence[Any]:
     """A body returns arrays, so what a loop carries must start as one."""
-    bodies, sizes = _jax.to_run(eqn), _jax.mapped_axes(eqn)
+    bodies, given, inside = _jax.to_run(eqn), list(operands), dict[int, int]()
     carried = {body.operands[i] for body in bodies for i in body.carries}
-    cuts = {body.operands[i]: [0] for body in bodies for i in body.rows}
-    for i, spec in enumerate(eqn.params["in_specs"] if sizes else ()):
-        cuts[i] = [math.prod(sizes.get(x, 1) for x in jax.tree.leaves(names)) for names in spec]
-    given = [
-        array(x) if i in carried else _to_cut(x, cuts[i]) if i in cuts else x
-        for i, x in enumerate(operands)
-    ]
-    runs = [lambda args, *_, body=body: (run(body.jaxpr, *args), None) for body in bodies]
-    return _jax.rebind(eqn, runs, given)[0]
+    stacks = {body.operands[i] for body in bodies for i in body.rows}
+    for i, x in enumerate(operands):
+        if not isinstance(x, Stored):
+            continue
+        if i in carried:
+            given[i] = array(x)
+        elif i in stacks:
+            given[i] = _with_rows_first(x)
+        elif sizes := _jax.mapped_axes(eqn):
+            names = map(jax.tree.leaves, eqn.params["in_specs"][i])
+            parts = [math.prod(sizes.get(name, 1) for name in each) for each in names]
+            x = x if _has_whole_groups(x, parts) else x.unscaled()
+            given[i] = x.settled()
+            inside |= {i: x.grouped} if x.packing else {}
+
+    def step(body: _jax.Body, args: Sequence[Any], *_: Any) -> tuple[list[Array], None]:
+        shards = {i: args[i].repacked(axis) for i, axis in inside.items()}
+        return run(body.jaxpr, *_jax.swapped(args, shards)), None
+
+    return _jax.rebind(eqn, [functools.partial(step, body) for body in bodies], given)[0]
 
 
-def _to_cut(x: Any, parts: Sequence[int]) -> Any:
-    """Returns `x` such that its first axes can be cut into these `parts`. 0 stands for rows."""
-    if not isinstance(x, Stored) or not (x := x.settled()).packing:
+def _with_rows_first(x: Stored) -> Stored:
+    if x.pending or (x.packing and x.grouped == 0):
+        return x.unscaled()
+    if x.packing and x.order[0] == 0:
         return x
-    axis = x.packing.axis % x.values.ndim
-    count = parts[axis] if axis < len(parts) else 1
-    whole = count == 1 or (count and not x.packing.padding and x.scales.shape[axis] % count == 0)
-    return x if whole else x.unscaled()
+    return x.settled().repacked(x.grouped) if x.packing else x.settled()
+
+
+def _has_whole_groups(x: Stored, parts: Sequence[int]) -> bool:
+    """Returns whether no group is cut when a weight's first axes go into so many `parts`."""
+    if not x.packing or x.pending:
+        return not x.pending
+    count = parts[x.grouped] if x.grouped < len(parts) else 1
+    return count == 1 or (not x.packing.padding and x.scales.shape[-1] % count == 0)

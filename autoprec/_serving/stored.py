@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ _OPERAND_SIZES, _RESULT_SIZES = ("limit_indices", "slice_sizes"), ("new_sizes", 
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["values", "scales"],
-    meta_fields=["rounded", "dtype", "packing", "pending", "reason"],
+    meta_fields=["rounded", "dtype", "packing", "last", "pending", "reason"],
 )
 @dataclasses.dataclass(frozen=True)
 class Stored:
@@ -37,9 +38,10 @@ class Stored:
         rounded: The 16-bit dtype that the product is rounded to.
         dtype: The dtype that the program sees.
         packing: How 4-bit values are laid out.
-        pending: The moves that the array has yet to make, each with the index of its result. A
-            dot reads a transposed weight in place, and no move can cut through a group.
-        reason: Why it has more bits than were asked for, if it has.
+        last: How its last axes are yet to be transposed, since a dot reads them in place. It counts
+            from the end, so it holds for a row too.
+        pending: The moves that follow, each with the index of its result. They cut through groups.
+        reason:        reason: Why it has more bits than were asked for, if it has.
     """
 
     values: Any
@@ -47,40 +49,48 @@ class Stored:
     rounded: np.dtype
     dtype: np.dtype
     packing: Packing | None = None
+    last: tuple[int, ...] = ()
     pending: tuple[tuple[Eqn, int], ...] = ()
     reason: str = ""
 
     @property
-    def order(self) -> list[int] | None:
-        """For each axis of the array, that of `values`; None if more than transposes are due."""
-        order = list(range(self.values.ndim))
-        for eqn, _ in self.pending:
-            if eqn.primitive is not lax.transpose_p:
-                return None
-            order = [order[axis] for axis in eqn.params["permutation"]]
-        return order
+    def order(self) -> list[int]:
+        """For each axis of the array, that of `values`, if no move is pending."""
+        rank = self.values.ndim
+        return [*range(rank - len(self.last)), *(axis + rank for axis in self.last)]
+
+    def in_order(self, order: Sequence[int]) -> "Stored":
+        """Returns the array whose axes are these of `values`."""
+        last = itertools.dropwhile(lambda pair: pair[0] == pair[1], enumerate(order))
+        return dataclasses.replace(self, last=tuple(axis - len(order) for _, axis in last))
 
     def unscaled(self) -> "Stored":
         """Returns the same array as plain 16-bit values."""
         values = self.values
         if self.packing:
-            aval = jax.typeof(values).update(shape=self.packing.shape(values.shape))
+            aval, shape = jax.typeof(values), self.packing.shape(values.shape)
+            aval = aval.update(shape=shape, sharding=_jax.fitted(aval.sharding, shape))
             values = sharded_like(aval, self.packing.unpack)(values, self.scales)
         elif self.scales is not None:
             values = values.astype(F32) * self.scales
-        values = values.astype(self.rounded)
+        values = lax.transpose(values.astype(self.rounded), self.order)
         for eqn, index in self.pending:
             values = _jax.bind(eqn, [values])[index]
         return Stored(values, None, self.rounded, self.dtype, reason=self.reason)
 
     def settled(self) -> "Stored":
-        """Returns the same array with no move pending."""
-        if (order := self.order) is None:
-            return self.unscaled()
-        packing, rank = self.packing, len(order)
-        packing = packing and packing._replace(axis=order.index(packing.axis % rank) - rank)
-        moved = jax.tree.map(lambda x: lax.transpose(x, order), self)
-        return dataclasses.replace(moved, packing=packing, pending=())
+        """Returns the same array with its parts' axes in order. Only `repacked` can read 4 bits."""
+        return jax.tree.map(lambda x: lax.transpose(x, self.order), self).in_order(())
+
+    def repacked(self, axis: int) -> "Stored":
+        """Returns a settled array whose groups run along `axis` with that last again."""
+        order = np.argsort([*np.delete(range(self.values.ndim), axis), axis]).tolist()
+        return jax.tree.map(lambda x: jnp.moveaxis(x, axis, -1), self).in_order(order)
+
+    @property
+    def grouped(self) -> int:
+        """The axis of the array that 4-bit groups run along."""
+        return self.order.index(self.values.ndim - 1)
 
     def deferring(self, eqn: Eqn) -> list["Stored"]:
         """Returns the results of a move, which is left until they are read."""
@@ -100,11 +110,10 @@ def move(eqn: Eqn, x: Stored, indices: Sequence[Array]) -> list[Stored]:
         return [jax.tree.map(lambda part: _jax.bind(eqn, [part])[0], x)]
     # Explicit shardings forbid the slices below, and another device may have other scales.
     is_typed = bool(eqn.outvars[0].aval.sharding.mesh.explicit_axes)
-    if name == "transpose":
-        return x.deferring(eqn)
+    if name == "transpose" and not x.pending:
+        return [x.in_order([x.order[axis] for axis in eqn.params["permutation"]])]
     if x.packing:
-        whole = x.order is not None and not is_typed
-        if results := whole and _packed(eqn, x.settled(), indices):
+        if results := not x.pending and not is_typed and _packed(eqn, x, indices):
             return results
         if not indices and not is_gathered:
             return x.deferring(eqn)
@@ -129,7 +138,7 @@ def _packed(eqn: Eqn, x: Stored, indices: Sequence[Array]) -> list[Stored]:
     """Moves bytes and scales alike, if the groups stay whole and in order. Otherwise gives none."""
     assert x.packing
     params, before = eqn.params, eqn.invars[0].aval.shape
-    old, groups = x.packing.axis % len(before), list(map(list, sources(eqn)))
+    old, groups = x.grouped, list(map(list, sources(eqn)))
     along = [new for new, group in enumerate(groups) if old in group]
     if len(along) != 1 or groups[new := along[0]] != [old]:
         return []
@@ -147,9 +156,9 @@ def _packed(eqn: Eqn, x: Stored, indices: Sequence[Array]) -> list[Stored]:
                 changed[name] = tuple(_jax.swapped(params[name], {axis: part.shape[old]}))
         return _jax.bind(eqn, [part, *indices], **changed)
 
-    packing = x.packing._replace(axis=new - len(groups))
+    x = x.settled()
     pairs = zip(bind(x.values, **_filled(eqn)), bind(x.scales), strict=True)
-    return [dataclasses.replace(x, values=v, scales=s, packing=packing) for v, s in pairs]
+    return [dataclasses.replace(x, values=v, scales=s).repacked(new) for v, s in pairs]
 
 
 def _filled(eqn: Eqn) -> dict[str, int]:

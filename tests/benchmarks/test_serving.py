@@ -12,6 +12,6 @@ def test_every_row_decodes_what_float32_does():
     args = [jnp.ones(x.shape, x.dtype) for x in cache], jnp.array([3, 5]), jnp.int32(1)
     versions = [serving.version(row, params, *args) for row in serving.ROWS]
     exact, *others = (jax.jit(step)(weights, *args)[0] for step, weights in versions)
-    # Three rows in bf16, then int8, then e4m3 with its three bits.
-    for logits, limit in zip(others, (0.01, 0.01, 0.01, 0.02, 0.08), strict=True):
+    # Three rows in bf16, then int8, e4m3 with its three bits, and two rows of four bits.
+    for logits, limit in zip(others, (0.01, 0.01, 0.01, 0.02, 0.08, 0.2, 0.2), strict=True):
         assert limit / 10 < error(logits, exact) < limit

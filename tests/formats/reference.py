@@ -86,3 +86,10 @@ def dense_layer(specs, x, w, g):
         rounded(g, gradients) @ rounded(w, weights).T,
         rounded(x.T, inputs) @ rounded(g.T, gradients).T,
     )
+
+
+def balanced(x, g):
+    """Each token's rows with a power of two moved between them, so that their maxima are alike."""
+    left, right = (np.frexp(np.abs(y).max(1, keepdims=True))[1] for y in (x, g))
+    power = np.float32(2.0 ** ((right - left) // 2))
+    return x * power, g / power

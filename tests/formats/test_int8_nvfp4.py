@@ -11,7 +11,15 @@ from autoprec._formats.dots import scaled_dot
 from autoprec._formats.operands import Operand
 from autoprec._jax import Hardware
 from tests import jaxprs
-from tests.formats.reference import BF16_ROUNDING, E4M3, bf16, error, normal, three_matmuls
+from tests.formats.reference import (
+    BF16_ROUNDING,
+    E4M3,
+    balanced,
+    bf16,
+    error,
+    normal,
+    three_matmuls,
+)
 from tests.formats.test_fp8 import dots, uneven
 
 # On normal data, int8 gives 0.01. NVFP4 gives 0.14, and 0.18 with stochastic rounding.
@@ -44,7 +52,8 @@ def in_nvfp4(x, rows=1):
 
 def test_int8_matches_numpy_and_has_int8_operands():
     x, w, g = map(bf16, uneven())
-    expected = [in_int8(a) @ in_int8(b).T for a, b in ((x, w.T), (g, w), (x.T, g.T))]
+    pairs = (x, w.T), (g, w), [y.T for y in balanced(x, g)]
+    expected = [in_int8(a) @ in_int8(b).T for a, b in pairs]
     assert error(compiled("int8")(x, w, g), expected) < BF16_ROUNDING
     assert error(x @ w, expected[0]) > 0.02
     assert dots(autoprec.autocast("int8")(jnp.matmul), x, w) == [("int8", "int8")] * 3
@@ -67,6 +76,7 @@ def test_a_long_int8_sum_does_not_wrap_around():
 def test_nvfp4_matches_numpy_with_unbiased_gradients_that_repeat():
     x, w, g = map(bf16, normal(*SHAPES))
     x[0, 0] = w[0, 0] = 251 / 32  # A prime maximum leaves no ties for the last bit to decide.
+    left, right = balanced(x, g)
     run = compiled("nvfp4")
     assert error(run(x, w, g)[0], in_nvfp4(x) @ in_nvfp4(w.T, 16).T) < BF16_ROUNDING
 
@@ -79,7 +89,7 @@ def test_nvfp4_matches_numpy_with_unbiased_gradients_that_repeat():
     hadamard = nvfp4._SIGNS[:, None] * functools.reduce(np.kron, [[[1, 1], [1, -1]]] * 4) / 4
     spread = np.eye(130)
     spread[:128, :128] = np.kron(np.eye(8), hadamard)
-    expected = g @ in_nvfp4(w, 16).T, in_nvfp4(bf16(x.T @ spread)) @ (g.T @ spread).T
+    expected = g @ in_nvfp4(w, 16).T, in_nvfp4(bf16(left.T @ spread)) @ (right.T @ spread).T
     draws = [draw(step) for step in range(64)]
     for one, many, wanted in zip(draws[0], zip(*draws, strict=True), expected, strict=True):
         assert error(one, wanted) > 0.1
@@ -100,6 +110,29 @@ def test_zeros_tiny_and_huge_values_and_overflows(name):
         x[7, 1] = g[2, 5] = bad
         out, dx, dw = run(x, w, g)
         assert not np.isfinite(np.concatenate([out[7], dx[2], dw[1], dw[:, 5]])).any()
+
+
+@pytest.mark.parametrize("name", ROUNDING)
+@pytest.mark.parametrize(("rows", "share"), [(slice(100, None), 0), (0, 0), (0, 1e-4)])
+def test_a_huge_token_with_little_gradient_sets_no_scale(name, rows, share):
+    x, w, g = normal(*SHAPES)
+    x[rows], g[rows] = 1e4 * x[rows], share * g[rows]
+    assert error(compiled(name)(x, w, g)[2], x.T @ g) < ROUNDING[name]
+    assert error(in_int8(x.T) @ in_int8(g.T).T, x.T @ g) > 0.5
+
+
+@pytest.mark.parametrize("name", ["int8", "fp8", "fp8_rowwise"])
+def test_a_gpu_gets_the_same_products(name):
+    x, w, g = normal(*SHAPES)
+    program = jaxprs.trace(
+        lambda *xs: jax.vjp(autoprec.autocast(name)(jnp.matmul), *xs)[1](g), x, w
+    )
+    for eqn in jaxprs.eqns(program, "autoprec_matmul"):
+        operands = [x.astype(jnp.bfloat16) for x in normal(*(v.aval.shape for v in eqn.invars))]
+        run = jax.jit(eqn.params["rule"].evaluate, static_argnums=1)
+        found, plain = (np.float32(run(operands, card)) for card in (Hardware("cuda", 9), None))
+        np.testing.assert_allclose(found, plain, rtol=2**-7)  # Neighbours in bf16, at most.
+        assert np.mean(found != plain) < 0.1
 
 
 def test_nvfp4_in_a_sharded_einsum():

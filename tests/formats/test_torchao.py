@@ -10,7 +10,7 @@ from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from torchao.prototype.quantized_training import Int8MixedPrecisionTrainingConfig
 from torchao.quantization import quantize_
 
-from tests.formats.reference import bf16, normal, three_matmuls
+from tests.formats.reference import balanced, bf16, normal, three_matmuls
 
 
 def with_torchao(recipe, x, w, g):
@@ -49,6 +49,9 @@ def test_output_and_both_gradients_match(ours, theirs, rows, spread):
         )
     )
     expected = with_torchao(theirs, x, w, g)
+    if ours == "int8":  # Its weight's gradient is torchao's, of balanced operands.
+        left, right = balanced(*(y.reshape(-1, y.shape[-1]) for y in (x, g)))
+        expected = *expected[:2], with_torchao(theirs, left, w, right)[2]
     for got, wanted in zip(three_matmuls(ours, jnp.matmul, x, w, g), expected, strict=True):
         assert roundings_apart(got, wanted) <= 1
     assert roundings_apart(bf16(x @ w), expected[0]) > 100

@@ -178,7 +178,7 @@ def test_answers_need_a_token_to_end_with(finetune, tmp_path):
 def test_each_device_holds_a_slice_of_a_matrix(example):
     mesh = jax.sharding.Mesh(jax.devices(), "data")
     shapes = (8, 4), (6, 8), (20, 4), (8,)
-    arrays = [example.shard(mesh, None, 20, np.ones(shape)) for shape in shapes]
+    arrays = [example.shard(mesh, 20, np.ones(shape)) for shape in shapes]
     assert [x.addressable_data(0).shape for x in arrays] == [(2, 4), *shapes[1:]]
 
 

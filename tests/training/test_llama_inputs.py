@@ -107,7 +107,7 @@ def test_the_sample_is_that_of_full_passes(model, monkeypatch):
     for _ in range(7):
         logits = np.asarray(alone(model, np.int32(expected))[-1], float)
         expected.append(int(np.argmax(logits / sampling.TEMPERATURE + rng.gumbel(size=8))))
-    assert sampling.sample(model, "f32", [3], length=7, seed=0) == expected
+    assert sampling.sample(jax.jit(model.decode), model.config, [3], length=7, seed=0) == expected
 
 
 @pytest.mark.parametrize("field", ["rope_scaling", "rope_parameters"])

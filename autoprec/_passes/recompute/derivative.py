@@ -31,12 +31,14 @@ class Chain:
         stored: The dtype in which each input was computed.
         products: For each input, whether it is a matmul's 16-bit result.
         dtype: The dtype in which a matmul reads it, if one does.
+        scaled: Whether its policy's matmuls are scaled after their kernel.
     """
 
     jaxpr: Jaxpr
     stored: Sequence[Any]
     products: Sequence[bool]
     dtype: DType
+    scaled: bool
 
     @functools.cached_property
     def rebuilding(self) -> keeping.Kept | None:
@@ -78,7 +80,9 @@ def recomputing(chain: Chain, rebuilding: keeping.Kept | None) -> Callable[..., 
 
         def narrow_dot(dot: Eqn) -> Any:
             # This keeps XLA from widening a matmul's gradient before it transposes or stores it.
-            return keeping.hidden(narrow(dot)) if chain.dtype in NARROW else narrow(dot)
+            # One that is yet to be scaled would take a pass for that.
+            hides = chain.dtype in NARROW and not chain.scaled
+            return keeping.hidden(narrow(dot)) if hides else narrow(dot)
 
         results, read = arranged(values, lambda _: operand), both.invars[len(primals) :]
         behind = _jax.needed(both.eqns, both.outvars[len(values) :])

@@ -10,9 +10,11 @@ import numpy as np
 from autoprec import _jax
 from autoprec._cast import marks
 from autoprec._cast.values import Value, cast
+from autoprec._formats.fp8 import format_for
+from autoprec._formats.quantized import Quantized
 from autoprec._jax import Array, Eqn, Var
 from autoprec._passes.fragments import Fragment
-from autoprec._passes.program import Replacement, in_rewrite, named_jit, replacement
+from autoprec._passes.program import Replacement, in_rewrite, named_jit, replacement, site_of
 from autoprec._passes.recompute import derivative, narrowing, pooling
 from autoprec._passes.recompute.derivative import Chain
 from autoprec._passes.recompute.keeping import Kept
@@ -87,10 +89,12 @@ def _plan(
         x.activation and own in NARROW for x, own in zip(fragment.pasts, stored, strict=True)
     ]
 
+    scaled = isinstance(format_for(site_of(fragment.written.eqns[-1]).policy.compute), Quantized)
+
     @functools.cache
     def cast_for(*avals: Any) -> Chain:
         jaxpr = _jax.flat(forward, avals)
-        return Chain(pooling.pool_before_relu(jaxpr), stored, products, dtype)
+        return Chain(pooling.pool_before_relu(jaxpr), stored, products, dtype, scaled)
 
     def recomputed(*arrays: Array) -> tuple[list[Any], list[Any]]:
         found = cast_for(*map(jax.typeof, arrays))
