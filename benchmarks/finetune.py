@@ -24,6 +24,7 @@ example = importlib.import_module("finetune_llama")
 llama = example.llama_model
 
 BF16 = autoprec.Policy("bf16")
+LEAN = autoprec.Policy("bf16", activation_dtype="bf16")
 # The policy, the dtype of the frozen weights, and whether rows hold examples rather than a text.
 ROWS = [
     (autoprec.Policy("f32", recompute=False), jnp.float32, False),  # As written, with no rewrite.
@@ -47,7 +48,13 @@ LLAMA_8B = llama.Config(
 
 
 def mebibytes(
-    config: Any, policy: autoprec.Policy, dtype: Any, batch: Any, rank: int, bits: str | None
+    config: Any,
+    policy: autoprec.Policy,
+    dtype: Any,
+    batch: Any,
+    rank: int,
+    bits: str | None = None,
+    state_dtype: str = "f32",
 ) -> tuple[float, float]:
     """Returns what the weights and the state take, and what the temporary buffers do."""
 
@@ -59,7 +66,7 @@ def mebibytes(
 
     base = example.Base(model := nnx.eval_shape(build), policy, bits)
     adapters, weights = base.split(model)
-    tx = example.make_optimizer(policy, rate=1e-3, steps=100, loss_scale=None)
+    tx = example.make_optimizer(policy, rate=1e-3, steps=100, state_dtype=state_dtype)
     state = example.State(adapters, jax.eval_shape(tx.init, adapters))
     step = functools.partial(example.train_step, base, tx, 1)
     memory = h100.compiled(step, state, weights, batch, donate_argnums=0).memory_analysis()
@@ -73,7 +80,7 @@ def small(args: argparse.Namespace) -> None:
     tables.heading("Policy", "Frozen weights", "Data", "Weights and state, MiB", "Temporaries, MiB")
     for policy, dtype, masked in ROWS:
         batch = example.Batch(rows, rows, rows, rows) if masked else example.Batch(rows, rows)
-        sizes = (f"{x:.0f}" for x in mebibytes(config, policy, dtype, batch, 8, None))
+        sizes = (f"{x:.0f}" for x in mebibytes(config, policy, dtype, batch, 8))
         tables.row(str(policy), str(dtype.dtype), "examples" if masked else "text", *sizes)
 
 
@@ -82,7 +89,8 @@ def large(args: argparse.Namespace) -> bool:
     batch, met = example.Batch(*[jax.ShapeDtypeStruct((2, 2048), jnp.int32)] * 2), True
     tables.heading("Llama 3.1 8B", "Weights and state, MiB", "Temporaries, MiB", "In all, GiB")
     for name in args.bases:
-        sizes = mebibytes(config, BF16, jnp.bfloat16, batch, 16, None if name == "bf16" else name)
+        bits = None if name == "bf16" else name
+        sizes = mebibytes(config, LEAN, jnp.bfloat16, batch, 16, bits, "int8")
         tables.row(name, *(f"{x:.0f}" for x in sizes), f"{sum(sizes) / 1024:.2f}")
         if name in ("int4", "nf4"):
             print(target := targets.Target(f"{name}, GiB", sum(sizes) / 1024, targets.QLORA_GIB))

@@ -45,7 +45,7 @@ def shapes(config: Config) -> tuple[Any, ...]:
 def decode(params: Any, cache: Any, tokens: jax.Array, position: jax.Array) -> Any:
     """Returns the next logits and the new cache. Every row has the same 16-bit cache.
 
-    With no embedding, `tokens` are the layer's input and the result is its output.
+    With no embedding, this is only the dense layers: `tokens` are their input, and nothing attends.
     """
 
     def dense(x: jax.Array, w: jax.Array) -> jax.Array:
@@ -57,13 +57,16 @@ def decode(params: Any, cache: Any, tokens: jax.Array, position: jax.Array) -> A
     batch, heads, context, size = cache[0].shape
     x = params["embed"][tokens].astype(jnp.float32) if "embed" in params else tokens
     q, *new = jnp.unstack(dense(norm(x, 0), params["qkv"]).reshape(batch, 3, heads, size), axis=1)
-    k, v = cache = [
-        old.at[:, :, position].set(row.astype(old.dtype))
-        for old, row in zip(cache, new, strict=True)
-    ]
-    scores = jnp.einsum("bhd,bhtd->bht", q, k) / size**0.5
-    weights = jax.nn.softmax(jnp.where(jnp.arange(context) <= position, scores, -jnp.inf))
-    x += dense(jnp.einsum("bht,bhtd->bhd", weights, v).reshape(x.shape), params["out"])
+    mixed = q + new[0] + new[1]
+    if "embed" in params:
+        k, v = cache = [
+            old.at[:, :, position].set(row.astype(old.dtype))
+            for old, row in zip(cache, new, strict=True)
+        ]
+        scores = jnp.einsum("bhd,bhtd->bht", q, k) / size**0.5
+        weights = jax.nn.softmax(jnp.where(jnp.arange(context) <= position, scores, -jnp.inf))
+        mixed = jnp.einsum("bht,bhtd->bhd", weights, v)
+    x += dense(mixed.reshape(x.shape), params["out"])
     x += dense(jax.nn.gelu(dense(norm(x, 1), params["up"])), params["down"])
     return dense(norm(x, 2), params["embed"].T) if "embed" in params else x, cache
 
@@ -82,10 +85,10 @@ def _by_hand(params: Any) -> Any:
     return {name: x if name == "gains" else x.astype(jnp.bfloat16) for name, x in params.items()}
 
 
-def traffic_mib(row: str, *, layer: bool = False) -> float:
+def traffic_mib(row: str, *, layers: bool = False) -> float:
     """Returns the bytes that one step's kernels read and write, compiled for an H100."""
     params, *args = shapes(config := Config())
-    if layer:
+    if layers:
         del params["embed"]
         args[1] = jax.ShapeDtypeStruct((config.batch, config.width), jnp.float32)
     step, weights = version(row, params, *args)
@@ -96,8 +99,8 @@ def traffic_mib(row: str, *, layer: bool = False) -> float:
 
 def costs() -> Iterator[targets.Target]:
     """Prints each row's traffic, then yields the targets."""
-    for part, limits in (("step", targets.DECODING), ("layer", targets.DECODING_LAYER)):
-        traffic = {row: traffic_mib(row, layer=part == "layer") for row in ROWS}
+    for part, limits in (("step", targets.DECODING), ("dense layers", targets.DECODING_LAYERS)):
+        traffic = {row: traffic_mib(row, layers=part != "step") for row in ROWS}
         _print(f"Traffic of the {part}, MiB", traffic)
         for row, limit in limits.items():
             what = f"decoding: {row} / float32, traffic of the {part}"

@@ -42,9 +42,14 @@ BATCHES = {
 CAUSAL = {"memory": 1897, "traffic": 14.8}  # MiB and GiB: the baseline of those must not grow.
 # A row of eight_bits.py -> its modelled time to the expert's: what is held, and what is aimed for
 EIGHT_BITS = {"fp8": (0.70, 0.68), "fp8_rowwise": (0.79, 0.75), "int8": (0.80, 0.78)}
-# A decoding step's traffic, to float32's. A head keeps 16 bits, so the others are of the layer.
+# A decoding step's traffic, to float32's. A head keeps 16 bits, so the others are of the layers.
 DECODING = {"for_inference": 0.52}
-DECODING_LAYER = {"int8_weights": 0.30, "fp8_weights": 0.30, "int4_weights": 0.18}
+DECODING_LAYERS = {
+    "int8_weights": 0.30,
+    "fp8_weights": 0.30,
+    "int4_weights": 0.18,
+    "nf4_weights": 0.18,
+}
 QLORA_GIB = 7.4  # torchtune's published figure for Llama 3.1 8B
 TRACE_RATIO = 2.5  # to the same model without autocast
 TRACE_GROWTH = 10.0  # from 6 layers to 60

@@ -93,7 +93,7 @@ def run() -> None:
     model = llama_model.load(config, weights, lambda x: jnp.asarray(x, frozen_dtype(policy)))
     add_adapters(model, FLAGS.rank, nnx.Rngs(0))
     reference = nnx.clone(model)  # It shares the weights, and its adapters go on adding nothing.
-    tx = make_optimizer(policy, FLAGS.learning_rate, FLAGS.steps, None)
+    tx = make_optimizer(policy, FLAGS.learning_rate, FLAGS.steps)
     opt_state = tx.init(nnx.state(model, nnx.LoRAParam))
     evaluate = jax.jit(autoprec.autocast(policy)(margins))
     grad_fn = autoprec.value_and_grad(

@@ -49,7 +49,9 @@ def define_flags(values: flags.FlagValues) -> None:
     define(flags.DEFINE_bool, "skip_long", False, "Leave out examples that exceed --context.")
     define(autoprec.flags.DEFINE_policy, "precision", "bf16", "The policy: f32, bf16, fp16, ...")
     define(autoprec.flags.DEFINE_loss_scale, "loss_scale", None, "auto, dynamic, none or a number.")
-    flags.DEFINE_enum("base", None, BASES, "Quantise the frozen weights.", flag_values=values)
+    choose = functools.partial(flags.DEFINE_enum, flag_values=values)
+    choose("base", None, BASES, "Quantise the frozen weights to this.")
+    choose("state_dtype", "f32", ["f32", "bf16", "int8"], "How Adam's moments are stored.")
     define(flags.DEFINE_bool, "recompute_layers", False, "Run each layer twice, to save memory.")
     define(text, "checkpoint_dir", None, "A folder to save in, and to resume from.")
     define(count, "checkpoint_every", 20, "Steps between checkpoints.")
@@ -106,10 +108,10 @@ def train_step(
     return State(optax.apply_updates(state.adapters, updates), opt_state), loss
 
 
-def make_optimizer(policy: autoprec.Policy, rate: float, steps: int, loss_scale: Any) -> Any:
+def make_optimizer(policy: autoprec.Policy, rate: float, steps: int, **options: Any) -> Any:
     schedule = optax.warmup_cosine_decay_schedule(rate / 10, rate, steps // 10, steps, rate / 10)
     adam = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
-    return autoprec.optimizer(adam, policy, loss_scale=loss_scale)
+    return autoprec.optimizer(adam, policy, **options)
 
 
 def frozen_dtype(policy: autoprec.Policy) -> Any:
@@ -184,7 +186,8 @@ def run() -> None:
     adapters, frozen = base.split(model)
     frozen = jax.tree.map(functools.partial(shard, mesh, config.vocab_size), frozen)
     del model
-    tx = make_optimizer(policy, FLAGS.learning_rate, FLAGS.steps, FLAGS.loss_scale)
+    options = {"loss_scale": FLAGS.loss_scale, "state_dtype": FLAGS.state_dtype}
+    tx = make_optimizer(policy, FLAGS.learning_rate, FLAGS.steps, **options)
     state = jax.device_put(State(adapters, tx.init(adapters)), everywhere)
     sizes = [sum(x.size for x in jax.tree.leaves(tree)) for tree in (base.shapes, adapters)]
     print(data.summary)

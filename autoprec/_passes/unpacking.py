@@ -11,6 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from autoprec import _jax
+from autoprec._cast.late import unpacking_late
 from autoprec._cast.values import cast
 from autoprec._facts import summaries
 from autoprec._jax import Array, Atom, Eqn, Var, dtype_of, size_of
@@ -68,13 +69,17 @@ def repeat(program: Program) -> Program:
 
 @_jax.cache
 def _checkpointed(fragment: Fragment) -> Callable[..., list[Any]]:
+    *_, dot = fragment.jaxpr.eqns
+    inputs = fragment.jaxpr.invars
+    other = next((inputs.index(x) for x in _jax.variables(dot.invars) if x in inputs), 0)
+
     def multiply(*arrays: Array) -> list[Any]:
         return _jax.evaluate(fragment.jaxpr, arrays, lambda eqn, args: fragment.bind(eqn, *args))
 
     def run(*arrays: Array) -> list[Any]:
         reads = zip(arrays, fragments.operand_dtypes(fragment), strict=True)
-        narrow = (x if dtype is None else cast(x, dtype) for x, dtype in reads)
-        return _jax.checkpoint(multiply, *narrow, barrier=True)
+        narrow = [x if dtype is None else cast(x, dtype) for x, dtype in reads]
+        return unpacking_late(multiply, narrow, other)
 
     return named_jit(run, "unpack_again")
 

@@ -97,12 +97,14 @@ class Packing(NamedTuple):
         x = self._level(codes).reshape(*scales.shape, GROUP) * scales.astype(F32)[..., None]
         return lax.collapse(x, -2)[..., : self.shape(values.shape)[-1]]
 
+    def halves(self, values: Array, scales: Array) -> list[Array]:
+        """Returns the even and the odd elements of `unpack`, padded. A CPU makes them faster."""
+        groups, scales = values.reshape(*scales.shape, -1), scales.astype(F32)[..., None]
+        nibbles = groups & np.uint8(15), groups >> np.uint8(4)
+        return [(self._level(codes) * scales).reshape(values.shape) for codes in nibbles]
+
     def _level(self, codes: Array) -> Array:
         levels = LEVELS[self.kind]
         if self.kind == "int4":
             return codes.astype(F32) + levels[0]
-        cases = [lax.full_like(codes, level, F32) for level in levels]
-        for bit in (1, 2, 4, 8):
-            is_set = (codes & np.uint8(bit)) != 0
-            cases = [lax.select(is_set, b, a) for a, b in zip(cases[::2], cases[1::2], strict=True)]
-        return cases[0]
+        return jnp.asarray(levels).at[codes].get(mode="promise_in_bounds")

@@ -64,6 +64,7 @@ class FewRows:
         (own, _, out), (names, w) = self.names, self._as_stored(w)
         summed, kept = (tuple(name for name in own if (name in out) == y) for y in (False, True))
         x, weight = arrange(x.astype(F32), own, kept + summed), w.unscaled().values.astype(F32)
+        x = lax.optimization_barrier(x)  # Or XLA would make each row in a kernel of its own.
         shape = x.shape[: len(kept)]
         terms = [arrange(x[row], summed, names) * weight for row in np.ndindex(*shape)]
         axes = [names.index(name) for name in summed]
@@ -105,7 +106,17 @@ def _by_pieces(x: Array, w: Stored, names: tuple[Axes, Axes, Axes]) -> Array:
         return jnp.moveaxis(y, axis, 0)
 
     def piece(x: Array, part: Stored) -> Array:
-        return _dot(x, (part.unscaled() if w.packing else part).values.astype(F32), names)
+        if not part.packing:
+            return _dot(x, _widened(part.values), names)
+        if names[1][-1] in out:
+            return _dot(x, part.unscaled().values.astype(F32), names)
+        axis = own.index(names[1][-1])
+        x = jnp.pad(x, [(0, part.packing.padding * (i == axis)) for i in range(x.ndim)])
+        even, odd = (
+            _dot(lax.slice_in_dim(x, i, None, 2, axis), half.astype(w.rounded).astype(F32), names)
+            for i, half in enumerate(part.packing.halves(part.values, part.scales))
+        )
+        return even + odd
 
     parts = jax.tree.map(split, w)
     if cut in out:
@@ -114,6 +125,14 @@ def _by_pieces(x: Array, w: Stored, names: tuple[Axes, Axes, Axes]) -> Array:
     pairs = split(x, own.index(cut)), parts
     [aval] = jax.make_jaxpr(piece)(*jax.tree.map(lambda y: y[0], pairs)).out_avals
     return lax.scan(lambda total, pair: (total + piece(*pair), None), _jax.zeros(aval), pairs)[0]
+
+
+def _widened(values: Array) -> Array:
+    """A CPU looks an FP8 number up faster than it converts one."""
+    if jnp.issubdtype(values.dtype, jnp.integer):
+        return values.astype(F32)
+    table = jnp.asarray(np.arange(256, dtype=np.uint8).view(values.dtype).astype(F32))
+    return table.at[lax.bitcast_convert_type(values, np.uint8)].get(mode="promise_in_bounds")
 
 
 def _dot(x: Array, w: Array, names: tuple[Axes, Axes, Axes]) -> Array:

@@ -17,6 +17,7 @@ from jax import lax
 
 from autoprec import _jax
 from autoprec._cast import marks
+from autoprec._cast.late import unpacking_late
 from autoprec._formats.bilinear import Bilinear, sharded_like
 from autoprec._formats.dots import arrange
 from autoprec._formats.matmul import Matmul
@@ -69,7 +70,10 @@ def _widened_twice(fn: Callable[..., list[Array]], eqn: Eqn, *operands: Any) -> 
     """Returns `fn(eqn, *operands)`, for which a backward pass saves a weight as it is stored."""
     if eqn.effects or all(x.values.dtype in NARROW for x in operands if isinstance(x, Stored)):
         return fn(eqn, *operands)
-    return _jax.checkpoint(functools.partial(fn, eqn), *operands, barrier=True)
+    leaves, tree = jax.tree.flatten(operands)
+    first = next((i for i, x in enumerate(operands) if not isinstance(x, Stored)), 0)
+    other = len(jax.tree.leaves(operands[:first]))
+    return unpacking_late(lambda *xs: fn(eqn, *jax.tree.unflatten(tree, xs)), leaves, other)
 
 
 def _derived_as(

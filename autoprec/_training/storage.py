@@ -61,7 +61,7 @@ class Storage:
         exact = params if remainders is None else jax.tree.map(_join, params, remainders)
         wide = widen(inner) if self.state_dtype == BF16 else blocks.unpacked(inner)
         if self.state_dtype != F32:
-            wide = jax.tree.map(_with_spread, wide, inner, is_leaf=_is_centred)
+            wide = jax.tree.map(_with_spread, inner, wide, is_leaf=_is_whole)
         updates, new = self.inner.update(grads, wide, exact, **extra_args)
         if self.state_dtype == BF16:
             new = jax.tree.map(_store, inner, new, _seeds(inner, rounding.fold_in(seed, 0)))
@@ -133,11 +133,15 @@ def _in_blocks(state: optax.OptState, marks: Any) -> optax.OptState:
     return jax.tree.map(pack, state, marks, is_leaf=nnx_modules.is_variable)
 
 
+def _is_whole(node: Any) -> bool:
+    return _is_centred(node) or blocks.is_blocks(node)
+
+
 def _is_centred(node: Any) -> bool:
     return type(node).__name__.startswith("ScaleByRStdDev")
 
 
-def _with_spread(node: Any, stored: Any) -> Any:
+def _with_spread(stored: Any, node: Any) -> Any:
     """Centred RMSProp takes the root of `nu - mu**2`, which no rounding may take to zero."""
 
     def floor(saved: Any, mu: Any, nu: Any) -> Any:
