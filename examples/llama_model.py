@@ -204,7 +204,7 @@ class Llama(nnx.Module):
         x, layers = self.embed_tokens(tokens), []
         call, dtype = Block.__call__, None
         if self.config.recompute_layers:
-            call, dtype = jax.checkpoint(call), x.dtype
+            call, dtype = jax.checkpoint(call), self.embed_tokens.embedding.dtype
         for block, past in zip(self.layers, pasts, strict=True):
             x, keys_values = call(block, jnp.asarray(x, dtype), mask, angles, past, slots)
             layers.append(keys_values)

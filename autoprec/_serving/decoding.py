@@ -107,7 +107,7 @@ def _by_pieces(x: Array, w: Stored, names: tuple[Axes, Axes, Axes]) -> Array:
 
     def piece(x: Array, part: Stored) -> Array:
         if not part.packing:
-            return _dot(x, _widened(part.values), names)
+            return _dot(x, _widened(part.values, w.values.dtype), names)
         if names[1][-1] in out:
             return _dot(x, part.unscaled().values.astype(F32), names)
         axis = own.index(names[1][-1])
@@ -118,7 +118,9 @@ def _by_pieces(x: Array, w: Stored, names: tuple[Axes, Axes, Axes]) -> Array:
         )
         return even + odd
 
-    parts = jax.tree.map(split, w)
+    is_fp8 = jnp.issubdtype(w.values.dtype, jnp.floating)  # XLA would widen it to slice it.
+    bits = lax.bitcast_convert_type(w.values, np.uint8) if is_fp8 else w.values
+    parts = jax.tree.map(split, dataclasses.replace(w, values=bits))
     if cut in out:
         results, axis = lax.map(lambda part: piece(x, part), parts), out.index(cut)
         return lax.collapse(jnp.moveaxis(results, 0, axis), axis, axis + 2)
@@ -127,12 +129,12 @@ def _by_pieces(x: Array, w: Stored, names: tuple[Axes, Axes, Axes]) -> Array:
     return lax.scan(lambda total, pair: (total + piece(*pair), None), _jax.zeros(aval), pairs)[0]
 
 
-def _widened(values: Array) -> Array:
+def _widened(bits: Array, dtype: np.dtype) -> Array:
     """A CPU looks an FP8 number up faster than it converts one."""
-    if jnp.issubdtype(values.dtype, jnp.integer):
-        return values.astype(F32)
-    table = jnp.asarray(np.arange(256, dtype=np.uint8).view(values.dtype).astype(F32))
-    return table.at[lax.bitcast_convert_type(values, np.uint8)].get(mode="promise_in_bounds")
+    if dtype == np.int8:
+        return bits.astype(F32)
+    table = jnp.asarray(np.arange(256, dtype=np.uint8).view(dtype).astype(F32))
+    return table.at[bits].get(mode="promise_in_bounds")
 
 
 def _dot(x: Array, w: Array, names: tuple[Axes, Axes, Axes]) -> Array:
