@@ -66,8 +66,11 @@ bench: $(VENVS)/bench/installed  ## Compare with hand-placed casts, compiled for
 bench-time: $(TIME_VENV)  ## Time a step beside torch.autocast on this machine
 	$(TIME_PYTHON) -m benchmarks.speed $(ARGS)
 
-.PHONY: bench-lora
-bench-lora: $(VENVS)/finetune/installed  ## Compile the Llama example's step for an H100 (Linux)
+.PHONY: bench-lora bench-weights
+bench-weights: $(VENVS)/weights/installed  ## Score 8-bit and 4-bit weights beside torchao and bitsandbytes
+	$(<D)/bin/python -m benchmarks.perplexity $(ARGS)
+
+bench-lora: $(VENVS)/finetune/installed  ## Compile LoRA and QLoRA steps for an H100 (Linux)
 	JAX_PLATFORMS=cpu $(<D)/bin/python -m benchmarks.finetune $(ARGS)
 
 check-costs: $(VENVS)/bench/installed  ## Fail if an H100 compile misses a cost target (Linux)

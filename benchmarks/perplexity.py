@@ -78,7 +78,7 @@ def main() -> None:
     parser, names = argparse.ArgumentParser(description=__doc__), [*OURS, *OTHERS]
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", help="a text file; by default, Python's own help pages")
-    parser.add_argument("--batches", type=int, default=8, help="each of 4 x 256 tokens")
+    parser.add_argument("--batches", type=int, default=4, help="each of 4 x 256 tokens")
     parser.add_argument("--rows", nargs="+", choices=names, default=names)
     args = parser.parse_args()
     fields, weights, tokenizer = pretrained.read(args.model)

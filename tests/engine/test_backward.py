@@ -103,6 +103,22 @@ def test_a_pooling_window_of_padding_alone_stays_minus_infinity():
     assert np.all(np.isneginf(jax.jit(autocast(ON)(f))(X)[0]))
 
 
+RELUS = [jax.nn.relu, lambda x: jnp.maximum(x, 0), lambda x: jnp.where(x > 0, x, 0)]
+
+
+@pytest.mark.parametrize("relu", RELUS)
+def test_a_pooled_relu_saves_a_byte_a_window_and_picks_as_written(relu):
+    def loss(w, x):
+        return jnp.sum(pool(relu(x @ w), padding=((1, 1), (0, 0))) @ V)
+
+    x, w = jnp.round(X), jnp.eye(WIDTH)  # Ties, and zeros.
+    found, written = (jax.jit(jax.grad(autocast(p)(loss), 1))(w, x) for p in (ON, OFF))
+    assert relative_error(found, written) < 2.0**-8
+    saved = jax.eval_shape(lambda x: jax.vjp(lambda x: autocast(ON)(loss)(w, x), x)[1], x)
+    sizes = [y.size * y.dtype.itemsize for y in jax.tree.leaves(saved) if y.size > WIDTH**2]
+    assert sum(sizes) == 3 * X.size // 2  # The index, and the result in 16 bits.
+
+
 def test_calls_that_differ_only_in_a_static_argument_share_no_trace():
     def f(x):
         rows, columns = (jax.nn.softmax(x @ W, axis) @ V for axis in (0, 1))

@@ -118,6 +118,18 @@ def test_it_learns_and_an_interrupted_run_resumes_to_the_same_result(finetune, t
         finetune(*options)
 
 
+def test_it_learns_on_a_4_bit_base(finetune, tmp_path):
+    wider = {name: tuple(4 * n for n in shape) for name, shape in SHAPES.items()}
+    wider |= dict.fromkeys(("model.embed_tokens", "lm_head"), (8, 64))
+    save_model(tmp_path, wider, hidden_size=64, intermediate_size=48)
+    options = ["--base=int4", "--recompute_layers", "--state_dtype=int8", "--microbatches=2"]
+    output = finetune(*options, "--steps=30", "--learning_rate=0.02", "--sample=2", "--rank=64")
+    before, after = map(float, re.findall(r"Held-out loss \w+ (\S+)", output))
+    assert after < 0.5 < 2 < before
+    with pytest.raises(SystemExit, match="--base stores weights for 16-bit"):
+        finetune("--base=nf4", "--precision=f32")
+
+
 def test_it_learns_packed_answers_and_its_sample_ends_with_one(finetune, tmp_path):
     pairs = [("the cat", "sat on a mat"), ("a", "cat"), ("a cat and", "the mat")] * 10
     lines = [json.dumps({"prompt": prompt, "answer": answer}) for prompt, answer in pairs]
