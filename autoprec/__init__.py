@@ -1,4 +1,30 @@
-"""Automatic mixed precision for JAX."""
+"""Automatic mixed precision for JAX: write a model in float32, and run its matmuls narrow.
+
+There are three ways in. Each takes a policy, such as "bf16", "fp16", "fp8" or "off".
+
+1. A block or a decorator, around any JAX code:
+
+    >>> import autoprec, jax, jax.numpy as jnp
+    >>> x = jnp.ones((8, 8))
+    >>> with autoprec.autocast("bf16"):
+    ...     y = jax.nn.softmax(x @ x)  # A bf16 matmul, and a float32 softmax.
+
+2. A Haiku transform, in place of `hk.transform`:
+
+    >>> import haiku as hk
+    >>> @autoprec.transform(policy="bf16")
+    ... def model(x):
+    ...     return hk.Linear(4)(x)
+    >>> params = model.init(jax.random.key(0), x)
+
+3. An absl flag, passed wherever a policy is taken, and set by `--mp=fp16`:
+
+    >>> MP = autoprec.flags.DEFINE_policy("mp", "bf16", "How the model is cast.")
+    >>> model = autoprec.transform(lambda x: hk.Linear(4)(x), MP)
+
+To train in fp16, wrap the optimizer in `optimizer` and take gradients with `value_and_grad`.
+No dtype changes, so `explain` shows what ran in what, and `audit` measures the error.
+"""
 
 from autoprec import flags
 from autoprec._blocks.context import autocast, current_policy
@@ -17,7 +43,7 @@ from autoprec._training.loss_scale import DynamicLossScale, StaticLossScale
 from autoprec._training.state import stats, unless_skipped
 from autoprec._training.transformation import optimizer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "FP8",

@@ -1,6 +1,5 @@
 """Reads a text file as people save them, and serves it as batches of tokens."""
 
-import codecs
 import pathlib
 import sys
 import unicodedata
@@ -22,26 +21,15 @@ def read_text(path: str | None, encoding: str | None = None) -> str:
     if path is None:
         return "\n".join(topics.topics.values())
     try:
-        data = pathlib.Path(path).expanduser().read_bytes()
+        found = charset_normalizer.from_path(
+            pathlib.Path(path).expanduser(), cp_isolation=[encoding] if encoding else ENCODINGS
+        ).best()
     except OSError as error:
         raise TextError(f"Cannot read {path!r}: {error.strerror}. Pass a text file.") from None
-    if not encoding:
-        found = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS).best()
-        encoding = found.encoding if found else "utf-8"  # The error below then names the byte.
-        if codecs.lookup(encoding).name != "utf-8":
-            print(f"Reading {path!r} as {encoding}. Pass --encoding if it is not.", file=sys.stderr)
-    try:
-        text = data.decode(encoding)
-    except LookupError:
-        raise TextError(f"{encoding!r} is not an encoding. Try utf-8 or cp1252.") from None
-    except UnicodeDecodeError as error:
-        raise TextError(
-            f"{path!r} is not {encoding} text at byte {error.start}. "
-            "Save it as UTF-8, or pass --encoding."
-        ) from None
-    if "\0" in text:
-        raise TextError(f"{path!r} holds NUL bytes. Pass a plain text file, or its --encoding.")
-    text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+    if found is None:
+        tried = encoding or "UTF-8, UTF-16 or Windows-1252"
+        raise TextError(f"{path!r} is not {tried} text. Save it as UTF-8, or pass its --encoding.")
+    text = str(found).replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise TextError(f"{path!r} is empty. Pass a file with some text in it.")
     return unicodedata.normalize("NFC", text)

@@ -25,8 +25,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import autoprec
 
 FLAGS = flags.FLAGS
-autoprec.flags.DEFINE_policy("precision", "bf16", "The policy, such as f32, bf16, fp16 or fp8.")
-autoprec.flags.DEFINE_loss_scale("loss_scale", None, "auto, dynamic, none, or a fixed scale.")
+autoprec.flags.DEFINE_policy("precision", "bf16", "How the model is cast.")
+autoprec.flags.DEFINE_loss_scale("loss_scale", None, "The loss scale.")
 flags.DEFINE_bool("delayed_scaling", False, "Scale --precision=fp8 by the last 16 steps.")
 flags.DEFINE_enum("param_dtype", None, ["f32", "bf16", "fp16"], "How weights are stored.")
 flags.DEFINE_enum("rounding", "kahan", ["kahan", "stochastic", "nearest"], "For 16-bit weights.")

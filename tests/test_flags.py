@@ -114,6 +114,10 @@ def test_values_assigned_in_code_are_written_too(tmp_path):
     ("text", "expected"),
     [
         (" BFloat16 ", Policy("bf16")),
+        ("compute=bf16,activation_dtype=bf16", Policy("bf16", activation_dtype="bf16")),
+        ("fp8, recompute=False, by_use=true", Policy("fp8", recompute=False)),
+        ("c=bf16,attention=written", Policy("bf16", attention="written")),
+        ("compute_dtype=f16,param_dtype=f32", Policy("fp16", param_dtype="f32")),
         ("c=half, o=f32", Policy("fp16", output_dtype="f32")),
         ("Policy('bf16', modules={hk.Linear: 'f32'})", Policy("bf16", modules={hk.Linear: "f32"})),
         ("autoprec.get_policy(jnp.float16, recompute=False)", Policy("fp16", recompute=False)),
@@ -245,6 +249,10 @@ def test_a_flagfile_written_by_version_0_1_opens():
     ("argument", "message"),
     [
         ("--policy=bfloat61", "Did you mean 'bfloat16'"),
+        ("--policy=activation_dtype=bf16", "names no format"),
+        ("--policy=c=bf16,activation=bf16", "Did you mean 'activation_dtype'"),
+        ("--policy=c=bf16,recompute=maybe", "true or false"),
+        ("--policy=c=bf16,modules={'head':'f32'}", "Write it as a call"),
         ("--policy=", "not a compute format"),
         ("--policy=Policy('bf16'", "Cannot read"),
         ("--policy=Policy(bf16)", "Cannot import bf16.*quotes"),

@@ -19,7 +19,8 @@ from autoprec._blocks.eager import OpByOp
 from autoprec._cast import misses
 from autoprec._cast.region import CURRENT, SCALED, Region, Report, Site
 from autoprec._cast.trees import cast_tree
-from autoprec._policy.policy import Compute, Policy, PolicyLike, get_policy
+from autoprec._policy import late
+from autoprec._policy.policy import OFF, Compute, Policy, PolicyLike, read_policy
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -46,7 +47,7 @@ class autocast:
     innermost block wins, and a block belongs to the thread that opened it.
 
     Args:
-        policy: Anything that `get_policy` accepts.
+        policy: Anything that `get_policy` accepts. A flag is read each time the block is entered.
         enabled: If False, the code inside runs as written and needs no policy.
 
     >>> import autoprec, jax.numpy as jnp
@@ -64,12 +65,12 @@ class autocast:
                 "autocast needs a policy. Write autocast('bf16'), or autocast(enabled=False) to "
                 "run code as written."
             )
-        parsed = None if policy is None else get_policy(policy)
-        self._policy = parsed if enabled else None
+        read = None if policy is None else late.reader(read_policy, policy)
+        self._policy: Callable[[], Policy | None] = read if read and enabled else lambda: None
 
     def __enter__(self) -> None:
         stack = contextlib.ExitStack()
-        stack.enter_context(_block(self._policy, decorated=False))
+        stack.enter_context(_block(self._policy(), decorated=False))
         _thread.open_blocks.append((self, stack))
 
     def __exit__(self, *exception: Any) -> None:
@@ -91,7 +92,7 @@ class autocast:
 
         @functools.wraps(fn, updated=())
         def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-            with _block(self._policy, decorated=True) as (policy, block):
+            with _block(self._policy(), decorated=True) as (policy, block):
 
                 def call() -> T:
                     result = fn(*args, **kwargs)
@@ -189,6 +190,8 @@ def _block(
     if policy is not None and report is not None and report.override is not None:
         policy = report.override(policy, report.depth)
         report = dataclasses.replace(report, depth=report.depth + 1)
+    if policy is not None and policy.compute == OFF:
+        policy = None
     outer, trace = site.region, _jax.current_trace()
     # A function that is wrapped with the policy around it, as a transformed model may be, is no
     # exception to it.

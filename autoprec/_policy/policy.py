@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import jmp
 import numpy as np
+from absl import flags
 
-from autoprec._policy import class_names, formats, safety
+from autoprec._policy import class_names, formats, late, safety, strings
 from autoprec._policy.dtypes import ALIASES, BF16, F32, FP16, NAMES, parse_dtype, squash, suggest
 from autoprec._policy.fp8 import FP8, RECIPES
 
 Compute: TypeAlias = str | FP8
 Pattern: TypeAlias = str | type
-PolicyLike: TypeAlias = "Policy | jmp.Policy | FP8 | str | np.dtype | type"
+PolicyLike: TypeAlias = "Policy | jmp.Policy | FP8 | str | np.dtype | type | flags.FlagHolder[Any]"
+
+OFF = "off"  # In place of a format: the code runs as written, whatever the other fields say.
 
 _ATTENTIONS = ("auto", "cudnn", "blockwise", "written")
-_LIGHTNING = {"bf16_mixed": "bf16", "16_mixed": "fp16", "32_true": "f32"}
-_JMP_KEYS = {
-    **dict.fromkeys(("p", "param", "params"), "param_dtype"),
-    **dict.fromkeys(("c", "compute"), "compute"),
-    **dict.fromkeys(("o", "output"), "output_dtype"),
-}
+_OTHER_NAMES = {"bf16_mixed": "bf16", "16_mixed": "fp16", "32_true": "f32", "none": OFF}
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -34,6 +33,7 @@ class Policy:
 
     Attributes:
         compute: The format of matmuls: a name such as `"bf16"`, or an `FP8` recipe.
+            Under `"off"` code runs as written, and the other fields have no effect.
         modules: Pairs of a module class or path glob, and what applies inside that module.
             A format changes the matmuls only. A whole `Policy` brings its own options.
         ops: Pairs of a primitive's name and a rule that replaces the safety list's:
@@ -106,7 +106,7 @@ class Policy:
         """The dtype in which matmuls receive operands, before any splitting or quantising."""
         if isinstance(self.compute, FP8):
             return BF16
-        return formats.FORMATS[self.compute].operand_dtype
+        return F32 if self.compute == OFF else formats.FORMATS[self.compute].operand_dtype
 
     def __repr__(self) -> str:
         parts = [repr(self.compute)]
@@ -137,8 +137,9 @@ def get_policy(policy: PolicyLike, **options: Any) -> Policy:
 
     Args:
         policy: A `Policy`, a `jmp.Policy`, a jmp string such as `"p=f32,c=bf16,o=f32"`, a dtype,
-            an `FP8` recipe, or the name of a format, such as `"bf16"` or `"fp8"`. A name or
-            dtype sets the compute format only. Letter case and spaces don't matter.
+            an `FP8` recipe, the name of a format, such as `"bf16"` or `"fp8"`, `"off"`, or an absl
+            flag that holds any of those. A name or dtype sets the compute format only. Letter
+            case and spaces don't matter. A flag that is not yet parsed is read when it is needed.
         **options: Any of the fields of `Policy`.
 
     >>> import autoprec
@@ -152,6 +153,21 @@ def get_policy(policy: PolicyLike, **options: Any) -> Policy:
             raise TypeError(
                 f"get_policy has no option {name!r}.{hint} The options are {', '.join(known)}."
             )
+    try:
+        return read_policy(policy, **options)
+    except flags.UnparsedFlagAccessError:
+        unread: Any = late.Unread(functools.partial(read_policy, policy, **options))
+        return unread
+
+
+def read_policy(spelling: PolicyLike, **options: Any) -> Policy:
+    """Like `get_policy`, for a policy that is needed now."""
+    policy = late.value_of(spelling)
+    if policy is None and isinstance(spelling, flags.FlagHolder):
+        raise ValueError(
+            f"--{spelling.name} holds no policy. Pass one such as --{spelling.name}=bf16, or give "
+            "the flag a default, which may be 'off'."
+        )
     if isinstance(policy, Policy):
         return dataclasses.replace(policy, **options) if options else policy
     if isinstance(policy, jmp.Policy):
@@ -160,8 +176,8 @@ def get_policy(policy: PolicyLike, **options: Any) -> Policy:
             "param_dtype": policy.param_dtype,
             "output_dtype": policy.output_dtype,
         }
-    elif _is_jmp_string(policy):
-        fields = _parse_jmp_string(str(policy))
+    elif strings.has_fields(policy):
+        fields = strings.fields_of(policy)
     else:
         fields = {"compute": policy}
     return Policy(**{**fields, **options})
@@ -169,6 +185,8 @@ def get_policy(policy: PolicyLike, **options: Any) -> Policy:
 
 def uses_fp16(policy: Policy) -> bool:
     """Returns whether fp16 appears anywhere in `policy`, so that gradients need a loss scale."""
+    if policy.compute == OFF:
+        return False
     dtypes = (
         policy.compute_dtype,
         policy.activation_dtype,
@@ -189,10 +207,10 @@ def _compute(value: Any) -> Compute:
         return next((name for name, recipe in RECIPES.items() if recipe == value), value)
     if isinstance(value, str):
         name = squash(value).replace("-", "_")
-        name = _LIGHTNING.get(name, name)
+        name = _OTHER_NAMES.get(name, name)
         if name in ALIASES:
             return NAMES[ALIASES[name]]
-        names = formats.names()
+        names = [*formats.names(), OFF]
         for known in names:
             if name.replace("_", "") == known.replace("_", ""):
                 return known
@@ -244,25 +262,11 @@ def _pattern(key: Any) -> Pattern:
 
 
 def _module_rule(value: Any) -> Compute | Policy:
-    if isinstance(value, (Policy, jmp.Policy)) or _is_jmp_string(value):
-        return get_policy(value)
-    return _compute(value)
-
-
-def _is_jmp_string(value: Any) -> bool:
-    return isinstance(value, str) and "=" in value
-
-
-def _parse_jmp_string(text: str) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for part in filter(None, squash(text).split(",")):
-        key, equals, value = part.partition("=")
-        if not equals or key not in _JMP_KEYS:
-            raise ValueError(
-                f"Cannot read {part!r} in the policy {text!r}.{suggest(key, _JMP_KEYS)} "
-                "Write it like 'params=f32,compute=bf16,output=f32'."
-            )
-        if _JMP_KEYS[key] in fields:
-            raise ValueError(f"The policy {text!r} sets {key!r} twice. Remove one.")
-        fields[_JMP_KEYS[key]] = jmp.half_dtype() if value == "half" else value  # bf16 on a TPU.
-    return {"compute": "f32", **fields}
+    is_whole = isinstance(value, (Policy, jmp.Policy)) or strings.has_fields(value)
+    rule = read_policy(value) if is_whole or late.is_late(value) else _compute(value)
+    if getattr(rule, "compute", rule) == OFF:
+        raise ValueError(
+            "A module rule cannot be 'off'. Use 'f32', or put autocast(enabled=False) inside "
+            "that module."
+        )
+    return rule

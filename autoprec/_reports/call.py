@@ -16,10 +16,12 @@ from autoprec._cast.trees import split_arrays
 from autoprec._frameworks import wrapping
 from autoprec._jax import Array, ClosedJaxpr, is_inexact
 from autoprec._policy.dtypes import F32
-from autoprec._policy.policy import Policy
+from autoprec._policy.policy import OFF, Policy
 from autoprec._reports.visits import Visit, is_matmul, visit_all
 
 ArgNums = int | Sequence[int] | None
+
+NO_AUTOCAST = Policy(OFF)  # In a report it turns off every block, the exceptions too.
 
 
 class NotDifferentiable(ValueError):
@@ -47,6 +49,12 @@ class Traced:
     def has_backward(self) -> bool:
         """Whether any of its ops belongs to a backward pass."""
         return any(visit.place.backward for visit in self.visits)
+
+    def first_result(self) -> "Traced":
+        """Returns the part that computes the first group of results."""
+        jaxpr, consts = _jax.split_closed(self.jaxpr)
+        kept = jaxpr.replace(outvars=jaxpr.outvars[: len(self.results[0])])
+        return Traced(_jax.without_dead_code(ClosedJaxpr(kept, consts)), self.results[:1])
 
 
 def check_arguments(name: str, fn: Any, argnums: Any) -> None:
@@ -173,6 +181,8 @@ class UserCall:
             ) from error
 
     def _under(self, policy: Policy | None, matmul: Any, plain: bool) -> Callable[..., Any]:
+        if policy == NO_AUTOCAST:
+            return functools.partial(self._run, self._fn, override=_switched_off)
         wrapper = policy and self.wrapper
         fn = context.autocast(policy)(self._fn) if policy and not wrapper else self._fn
         override = _Replace(wrapper, policy, plain)
@@ -199,6 +209,10 @@ class _Replace:
     def __call__(self, policy: Policy, depth: int) -> Policy:
         policy = self.new if self.new and (policy, depth) == (self.old, 0) else policy
         return _without_rewrites(policy) if self.plain else policy
+
+
+def _switched_off(policy: Policy, depth: int) -> Policy:
+    return NO_AUTOCAST
 
 
 def _without_rewrites(policy: Policy) -> Policy:

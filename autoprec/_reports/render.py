@@ -4,7 +4,6 @@ import dataclasses
 import html
 import io
 import math
-import shutil
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ GOOD, WARN, BAD, QUIET = "green", "yellow", "red", "dim"
 # Mid tones, which read on a notebook's light theme and on its dark one.
 _CSS = {GOOD: "color:#1a8a4a", WARN: "color:#b8740a", BAD: "color:#d63c3c", QUIET: "opacity:.65"}
 _CELL = "padding:2px 10px;white-space:nowrap;text-align:{}"
-_LONGEST_PATH = 44
+_WIDTH = 160  # A table takes what it needs of this, so that it prints alike in any terminal.
 
 
 class Phrase(NamedTuple):
@@ -49,8 +48,7 @@ class Shown:
 
     def __repr__(self) -> str:
         out = io.StringIO()
-        width = shutil.get_terminal_size((120, 24)).columns
-        console = Console(file=out, width=width, force_jupyter=False, color_system=None)
+        console = Console(file=out, width=_WIDTH, force_jupyter=False, color_system=None)
         for block in self._blocks():
             console.print(_to_rich(block), soft_wrap=not isinstance(block, Sheet))
         return "\n".join(line.rstrip() for line in out.getvalue().splitlines()).strip("\n")
@@ -73,6 +71,16 @@ class Sheet(Shown):
 
 
 Block = Phrase | Code | Sheet
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Page(Shown):
+    """Some blocks, one after another."""
+
+    blocks: Sequence[Block]
+
+    def _blocks(self) -> Iterable[Block]:
+        return self.blocks
 
 
 def dtype_name(dtype: Any) -> str:
@@ -117,15 +125,10 @@ def _to_rich(block: Block) -> RenderableType:
     if isinstance(block, Code):
         return Text(block.text, "bold")
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
-    first, *others = block.headings
-    rigid = [not any(" " in row[i + 1].text for row in block.rows) for i in range(len(others))]
-    # Columns of several words wrap first, so that a path can be copied into a rule.
-    paths = min(max((len(row[0].text) for row in block.rows), default=0), _LONGEST_PATH)
-    table.add_column(first, width=None if all(rigid) else max(paths, len(first)), overflow="fold")
-    for heading, is_rigid in zip(others, rigid, strict=True):
+    for heading in block.headings:
         numeric = heading in block.numeric
         justify: Any = "right" if numeric else "left"
-        table.add_column(heading, justify=justify, no_wrap=numeric or is_rigid, overflow="fold")
+        table.add_column(heading, justify=justify, no_wrap=numeric, overflow="fold")
     for row in block.rows:
         table.add_row(*(Text(cell.text, cell.tone) for cell in row))
     return Group(Text(f"\n{block.title}", "bold"), table, Text())

@@ -11,8 +11,9 @@ from autoprec._blocks.context import autocast
 from autoprec._cast.misses import warn
 from autoprec._cast.region import CURRENT
 from autoprec._passes.loss_head.planning import FOR_AN_OUTER_BLOCK
+from autoprec._policy import late
 from autoprec._policy.dtypes import F32, FP16, FP16_MAX, squash, suggest
-from autoprec._policy.policy import PolicyLike, get_policy
+from autoprec._policy.policy import PolicyLike, read_policy
 from autoprec._serving import codes, reads, running, trees
 from autoprec._serving.converting import Storage
 
@@ -50,10 +51,11 @@ def for_inference(
     >>> weights["w"].dtype, weights["b"].dtype, serve(weights, x).dtype
     (dtype(bfloat16), dtype('float32'), dtype('float32'))
     """
-    policy, bits = get_policy(policy), _rounding(weights)
-    cast_fn = autocast(policy)(fn)
+    read, bits = late.reader(read_policy, policy), _rounding(weights)
 
     def prepare(params: Any, /, *example_args: Any, **example_kwargs: Any) -> tuple[Any, Any]:
+        policy = read()
+        cast_fn = autocast(policy)(fn)
         arrays, outline = trees.split(params)
         if not arrays:
             raise TypeError(

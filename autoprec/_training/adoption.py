@@ -4,6 +4,7 @@ Both states are walked together by the names of their parts, so the old one may 
 dicts and lists that Orbax restores when it has no target.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +14,9 @@ import numpy as np
 import optax
 
 from autoprec._jax import is_tracer
-from autoprec._training import blocks, nnx_modules, owed, thawing
+from autoprec._training import blocks, nnx_modules, owed, replicas, thawing
 from autoprec._training.arrays import as_written, find_nodes
+from autoprec._training.loss_scale import reached
 from autoprec._training.progress import Progress
 from autoprec._training.state import OptimizerState
 from autoprec._training.storage import packed_like
@@ -29,7 +31,17 @@ _WRAPPERS = {
 _ABSENT = object()
 
 
-def adopt(tx: optax.GradientTransformation, old_state: Any, params: optax.Params) -> Any:
+class _OtherShape(ValueError):
+    """An array of the old state is not shaped like the new one's."""
+
+
+def adopt(
+    tx: optax.GradientTransformation,
+    old_state: Any,
+    params: optax.Params,
+    *,
+    loss_scale: Any = None,
+) -> Any:
     """Returns a state for `tx` that continues the run of `old_state`. Call it outside `jit`.
 
     It keeps the moments, the step count and a dynamic loss scale, in the dtypes and shardings of
@@ -40,8 +52,11 @@ def adopt(tx: optax.GradientTransformation, old_state: Any, params: optax.Params
     Args:
         tx: The result of `autoprec.optimizer`, or an Optax chain that holds one.
         old_state: The state of the same inner optimizer, either plain or in an
-            `autoprec.optimizer` with any settings.
-        params: The parameters, in the dtypes that they have from now on.
+            `autoprec.optimizer` with any settings. It may have `pmap`'s leading axis of devices.
+        params: The parameters, in the dtypes that they have from now on. If they have that axis
+            too, so has the result, which is then on the host.
+        loss_scale: The scale that the old run kept beside its state: jmp's, or a number. A
+            dynamic scale goes on from it.
 
     Raises:
         ValueError: Naming the leaf, if part of the run would be lost: a half-filled window, or
@@ -56,6 +71,43 @@ def adopt(tx: optax.GradientTransformation, old_state: Any, params: optax.Params
     """
     if any(map(is_tracer, jax.tree.leaves(old_state))):
         raise TypeError("adopt checks the values in old_state, so call it outside jit.")
+    scale = None if loss_scale is None else reached(loss_scale)
+
+    def adopted(old: Any, params: Any) -> Any:
+        state = _adopted(tx, old, params)
+        return state if scale is None else _with_scale(state, *scale)
+
+    try:
+        return adopted(old_state, params)
+    except _OtherShape as error:
+        problem, olds = str(error), replicas.split(old_state)
+    if olds and len(copies := replicas.split(params)) == len(olds):
+        with contextlib.suppress(_OtherShape):
+            pairs = zip(olds, copies, strict=True)
+            return replicas.join([jax.device_get(adopted(*pair)) for pair in pairs])
+    if olds:
+        with contextlib.suppress(_OtherShape):
+            state = adopted(olds[0], params)
+            if replicas.agree(olds):
+                return state
+            problem = (
+                f"Cannot adopt this state: its {len(olds)} replicas differ, so all but one would "
+                "be lost. Pass parameters with the same leading axis, or choose one replica."
+            )
+    raise ValueError(problem)
+
+
+def _with_scale(state: Any, scale: jax.Array, streak: jax.Array) -> Any:
+    def resumed(node: Any) -> Any:
+        if not isinstance(node, Progress):
+            return node
+        return node.continuing(node._replace(loss_scale=scale, growth_streak=streak))
+
+    with as_written():
+        return jax.tree.map(resumed, state, is_leaf=lambda node: isinstance(node, Progress))
+
+
+def _adopted(tx: optax.GradientTransformation, old_state: Any, params: optax.Params) -> Any:
     with recording_starts() as starts:
         fresh = tx.init(params) if callable(getattr(tx, "init", None)) else None
     if not find_nodes(fresh, OptimizerState):
@@ -138,7 +190,10 @@ def _carry_array(new: Any, old: Any, name: str) -> Any:
     kinds = jnp.floating, jnp.integer
     castable = any(jnp.issubdtype(have.dtype, k) and jnp.issubdtype(want.dtype, k) for k in kinds)
     if have.shape != want.shape or not (castable or have.dtype == want.dtype):
-        _refuse(name, f"is {have.dtype}{list(have.shape)}, not {want.dtype}{list(want.shape)}")
+        problem = f"is {have.dtype}{list(have.shape)}, not {want.dtype}{list(want.shape)}"
+        if have.shape == want.shape[1:] != want.shape:
+            problem += ", as if pmap had replicated the parameters alone"
+        _refuse(name, problem, ValueError if have.shape == want.shape else _OtherShape)
     array = jnp.array(old, want.dtype)  # A copy, so that donating one state spares the other.
     return jax.device_put(array, new.sharding) if getattr(new, "committed", False) else array
 
@@ -169,8 +224,8 @@ def _check_empty(tree: Any, name: str, problem: str) -> None:
         _refuse(name + path, problem)
 
 
-def _refuse(name: str, problem: str) -> None:
-    raise ValueError(
+def _refuse(name: str, problem: str, kind: type[ValueError] = ValueError) -> None:
+    raise kind(
         f"Cannot adopt this state: {name} {problem}. Wrap the Optax optimizer that made it, and "
         "pass the parameters that it trained."
     )

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import jmp
 import numpy as np
+from absl import flags
 
 from autoprec._policy.dtypes import squash, suggest
 from autoprec._training.arrays import check_count
+from autoprec._training.replicas import shared
 
 # XLA divides by multiplying with the reciprocal, and flushes it to zero if it is subnormal.
 _SMALLEST, _LARGEST = 2.0**-64, 2.0**64
@@ -104,7 +106,7 @@ class DynamicLossScale:
 
 
 LossScale: TypeAlias = DynamicLossScale | StaticLossScale
-LossScaleLike: TypeAlias = "LossScale | jmp.LossScale | float | str"
+LossScaleLike: TypeAlias = "LossScale | jmp.LossScale | float | str | flags.FlagHolder[Any]"
 
 
 def is_auto(value: Any) -> bool:
@@ -119,9 +121,9 @@ def get_loss_scale(value: LossScaleLike) -> LossScale:
     if isinstance(value, jmp.NoOpLossScale):
         return StaticLossScale(1)
     if isinstance(value, jmp.StaticLossScale):
-        return StaticLossScale(value.loss_scale)
+        return StaticLossScale(shared(value.loss_scale))
     if isinstance(value, jmp.DynamicLossScale):
-        initial = _scale("loss_scale", value.loss_scale)
+        initial = _scale("loss_scale", shared(value.loss_scale))
         return DynamicLossScale(
             initial,
             growth_interval=value.period,
@@ -146,6 +148,17 @@ def get_loss_scale(value: LossScaleLike) -> LossScale:
         f"loss_scale={value!r} is not a loss scale. "
         "Pass DynamicLossScale(), a number for a fixed scale, or None to let the policy decide."
     )
+
+
+def reached(old: Any) -> tuple[jax.Array, jax.Array]:
+    """Returns the scale and the streak of another library's run: jmp's scale, or a number."""
+    if isinstance(old, jmp.DynamicLossScale):
+        scale, streak = old.loss_scale, old.counter
+    elif isinstance(old, (jmp.StaticLossScale, jmp.NoOpLossScale)):
+        scale, streak = old.loss_scale, _FIXED
+    else:
+        scale, streak = old, 0
+    return jnp.float32(_scale("loss_scale", shared(scale))), jnp.int32(np.min(streak))
 
 
 def starting_point(settings: LossScale) -> tuple[jax.Array, jax.Array]:

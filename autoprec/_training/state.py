@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from autoprec._jax import is_tracer
 from autoprec._training import progress as counters
 from autoprec._training import stuck
 from autoprec._training.arrays import as_written, find_nodes
@@ -46,6 +47,20 @@ class Stats(NamedTuple):
     skipped_in_a_row: jax.Array
     stuck: jax.Array
 
+    def __repr__(self) -> str:
+        scale, applied, skipped, in_a_row, is_stuck = map(_shown, self)
+        text = f"loss scale {scale}, {applied} applied, {skipped} skipped"
+        text += f" ({in_a_row} in a row)" * (in_a_row != "0")
+        return text + {"0": "", "1": ", stuck"}.get(is_stuck, f", stuck: {is_stuck}")
+
+
+def _shown(value: Any) -> str:
+    """Under `pmap` each device has a copy, and copies that agree show as one number."""
+    if is_tracer(value) or np.asarray(value).dtype == object:
+        return str(value)
+    texts = [f"{x:.10g}" for x in np.ravel(value).astype(float)]
+    return texts[0] if len(set(texts)) == 1 else f"[{', '.join(texts)}]"
+
 
 def stats(opt_state: Any) -> Stats:
     """Returns the loss scale, and how many steps were applied and skipped.
@@ -60,14 +75,13 @@ def stats(opt_state: Any) -> Stats:
     Returns:
         A named tuple of scalars: the float32 `loss_scale`; the int32 counts `applied`, `skipped`
         and `skipped_in_a_row`, in which a window of accumulation is one step; and `stuck`, which
-        is true after ten skips in a row at a scale that cannot go lower.
+        is true after ten skips in a row at a scale that cannot go lower. It prints as one line.
 
     >>> import autoprec, jax.numpy as jnp, optax
     >>> tx = autoprec.optimizer(optax.sgd(0.1), "fp16")
     >>> _, opt_state = tx.update(jnp.inf, tx.init(1.0))
-    >>> now = autoprec.stats(opt_state)
-    >>> print(now.loss_scale, now.applied, now.skipped)
-    16384.0 0 1
+    >>> print(autoprec.stats(opt_state))
+    loss scale 16384, 0 applied, 1 skipped (1 in a row)
     """
     progress = find_progress(opt_state)
     stuck.warn(progress, depth=3)

@@ -14,8 +14,9 @@ from jax import lax
 
 from autoprec import _jax
 from autoprec._cast.trees import widen
+from autoprec._policy import late
 from autoprec._policy.dtypes import F32, FP16, parse_dtype, squash, suggest
-from autoprec._policy.policy import PolicyLike, get_policy, uses_fp16
+from autoprec._policy.policy import PolicyLike, read_policy, uses_fp16
 from autoprec._training import blocks, checks, neighbours, owed, privacy, stuck
 from autoprec._training.arrays import (
     all_finite,
@@ -65,6 +66,7 @@ def optimizer(
         policy: The policy that the model runs under. It chooses the default loss scale.
         loss_scale: A `DynamicLossScale`, a `StaticLossScale`, one of jmp's, a number, "dynamic"
             or "off". None or "auto" is dynamic if `policy` or a parameter has fp16, else 1.
+            Like `policy`, it may be a flag, which `init` and `update` read.
         accumulate: How many calls of `update` make one step of `inner`, on their weighted mean.
             The other calls return zeros.
         rounding: How 16-bit parameters take a step. "kahan" keeps what rounding drops in two
@@ -95,7 +97,7 @@ def optimizer(
             f"{inner!r} is not an Optax optimizer. Pass one first, and the policy second: "
             "autoprec.optimizer(optax.adamw(1e-3), 'bf16')."
         )
-    default_scale = "dynamic" if uses_fp16(get_policy(policy)) else "off"
+    read, chosen = late.reader(read_policy, policy), late.reader(_chosen_scale, loss_scale)
     check_count("accumulate", accumulate, "Pass the number of micro-batches in a step, such as 4.")
     if not isinstance(rounding, str) or squash(rounding) not in ROUNDINGS:
         raise ValueError(
@@ -104,19 +106,23 @@ def optimizer(
         )
     state_dtype = _state_dtype(state_dtype)
     storage = Storage(optax.with_extra_args_support(inner), squash(rounding), state_dtype)
-    settings = get_loss_scale(default_scale if is_auto(loss_scale) else loss_scale)
-    tx = _Optimizer(storage, settings, int(accumulate), axis_name, trainable)
-    scaled = dataclasses.replace(tx, loss_scale=DynamicLossScale()) if is_auto(loss_scale) else tx
 
     def suited(params: optax.Params | None) -> _Optimizer:
         """Parameters in float16 have gradients in it, whatever the policy says."""
         dtypes = (getattr(x, "dtype", None) for x in jax.tree.leaves(params))
-        return scaled if FP16 in dtypes else tx
+        in_fp16 = uses_fp16(read()) or FP16 in dtypes
+        scale = chosen() or get_loss_scale("dynamic" if in_fp16 else "off")
+        return _Optimizer(storage, scale, int(accumulate), axis_name, trainable)
 
     def update(grads: Any, state: Any, params: Any = None, **options: Any) -> tuple[Any, Any]:
         return suited(params).update(grads, state, params, **options)
 
     return optax.GradientTransformationExtraArgs(lambda params: suited(params).init(params), update)
+
+
+def _chosen_scale(value: Any) -> LossScale | None:
+    value = late.value_of(value)
+    return None if is_auto(value) else get_loss_scale(value)
 
 
 def _state_dtype(value: Any) -> np.dtype:

@@ -7,7 +7,8 @@ from typing import Any
 
 from absl import flags as absl_flags
 
-from autoprec._policy.policy import Policy, PolicyLike, get_policy
+from autoprec._policy import formats
+from autoprec._policy.policy import Policy, PolicyLike, read_policy
 from autoprec._training.loss_scale import (
     DynamicLossScale,
     LossScale,
@@ -34,6 +35,7 @@ def DEFINE_policy(
 ) -> absl_flags.FlagHolder[Policy]:
     """Defines a flag whose value is a `Policy`, and which survives a flagfile.
 
+    Pass the flag itself wherever a policy is taken, also at module level: it is read when needed.
     It reads any string that `get_policy` does, a policy's `repr`, or a call written as in Python,
     such as `Policy('bf16', modules={hk.Conv2D: 'fp16', 'head': 'f32'})`. Naming a class or an
     attention kernel imports its module. Writing out one that cannot be imported is an error.
@@ -41,7 +43,7 @@ def DEFINE_policy(
     Args:
         name: The flag's name.
         default: Anything that `get_policy` takes, or None.
-        help: The help text.
+        help: The help text. The spellings are added to it.
         flag_values: Where to register the flag.
         **kwargs: Passed to `absl.flags.DEFINE`, such as `required` or `short_name`.
 
@@ -54,6 +56,11 @@ def DEFINE_policy(
     Policy('fp16', modules={'head': 'f32'})
     """
     codec = _Codec("policy", _read_policy, _write_policy)
+    help = (
+        f"{help} One of {', '.join(formats.names())} or off; fields, as in "
+        "compute=bf16,activation_dtype=bf16; or a call, as in "
+        "Policy('bf16', modules={'head': 'f32'})."
+    )
     return absl_flags.DEFINE(codec, name, default, help, flag_values, codec, **kwargs)
 
 
@@ -86,6 +93,10 @@ def DEFINE_loss_scale(
     StaticLossScale(scale=1024.0)
     """
     codec = _Codec("loss scale", _read_loss_scale, _write_loss_scale)
+    help = (
+        f"{help} One of auto, dynamic or off; a number, as in 2**10; or a call, as in "
+        "DynamicLossScale(2**12, growth_interval=500)."
+    )
     return absl_flags.DEFINE(codec, name, default, help, flag_values, codec, **kwargs)
 
 
@@ -127,7 +138,7 @@ def _unquoted(text: str) -> str:
 
 
 def _read_policy(value: Any) -> Policy:
-    return get_policy(_literals.read(value) if isinstance(value, str) and "(" in value else value)
+    return read_policy(_literals.read(value) if isinstance(value, str) and "(" in value else value)
 
 
 def _write_policy(policy: Policy) -> str:

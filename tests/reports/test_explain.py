@@ -179,11 +179,12 @@ def test_does_not_flag_careful_casts_or_a_residual_stream():
 def test_the_table_folds_equal_layers_and_shows_the_odd_one():
     policy = autoprec.get_policy("bf16", modules={"layer_7": "f32"})
     text = str(autoprec.explain(models.unrolled, policy)(*models.arguments()))
-    rows = [line.split() for line in text.splitlines() if line.startswith("layer_")]
+    rows = [
+        line.split() for line in text.splitlines() if line.startswith("layer_") and "dot" in line
+    ]
     assert [row[:3] for row in rows] == [
-        ["layer_{0..6}", "dot", "bf16"],
+        ["layer_{0..6,8..11}", "dot", "bf16"],
         ["layer_7", "dot", "f32"],
-        ["layer_{8..11}", "dot", "bf16"],
     ]
     assert "91.7% of 12.3 k" in text and "models.py:" in text
 
@@ -197,8 +198,8 @@ def test_names_are_never_read_as_markup(report):
 
     tags, texts, parser = set(), [], html.parser.HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
-    parser.feed(shown._repr_html_())
-    assert name in texts and "table" in tags and "img" not in tags
+    parser.feed(shown._repr_html_() + shown.table()._repr_html_())
+    assert texts.count(name) >= 2 and "table" in tags and "img" not in tags
 
     console = rich.console.Console(file=io.StringIO(), width=120)
     console.print(shown)

@@ -7,6 +7,7 @@ import types
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import autoprec
@@ -179,3 +180,30 @@ def test_a_search_says_what_it_is_doing_and_returns_its_best_when_time_is_up(sec
 def test_bad_options_are_named(options, error, message):
     with pytest.raises(error, match=message):
         autoprec.audit(jnp.matmul, "fp16", **options)
+
+
+@pytest.mark.parametrize("policy", ["fp16", "bf16"])
+def test_a_loss_with_a_gradient_penalty_is_a_loss(policy):
+    def loss(w, x):
+        def critic(x):
+            return jnp.tanh(jnp.tanh(x @ w) @ w).sum()
+
+        return 1e-8 * (critic(x) + (jax.grad(critic)(x) ** 2).mean()), x
+
+    w, x = jax.random.normal(jax.random.key(0), (2, 32, 32)) / 4
+    report = autoprec.audit(loss, policy)(w, x)
+    assert "audit the loss" not in str(report)
+    assert report.needs_action == ("use a loss scale of 2**" in str(report)) == (policy == "fp16")
+
+    tx = autoprec.optimizer(optax.sgd(1), policy, loss_scale=report.recommended_scale)
+    grad_fn = autoprec.value_and_grad(autoprec.autocast(policy)(loss), has_aux=True)
+    ours = grad_fn(w, x, opt_state=tx.init(w))[1]
+    exact = jax.grad(loss, has_aux=True)(w, x)[0]
+    error = np.linalg.norm(ours - exact) / np.linalg.norm(exact)
+    assert 0.5 < report.scaled_gradient_error / error < 2  # Eager code rounds in other places.
+
+
+def test_a_step_is_not_taken_for_a_loss():
+    step = jax.value_and_grad(lambda w, x: jnp.tanh(x @ w).sum())
+    report = autoprec.audit(step, "bf16")(*jnp.ones((2, 8, 8)) / 8)
+    assert report.gradient_error is None and "audit the loss" in str(report)

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import jmp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
@@ -165,3 +166,69 @@ def test_slips_are_refused_and_other_errors_point_here():
     for state in (plain, ours(accumulate=2).init(PARAMS), ours(trainable=ONLY_W).init(PARAMS)):
         with pytest.raises((TypeError, ValueError), match=r"autoprec\.adopt"):
             ours().update(PARAMS, state, PARAMS)
+
+
+def replicated(tree):
+    return jax.pmap(lambda _: tree)(jnp.arange(2))
+
+
+def one_step(tx):
+    return tx.update({name: g[0] for name, g in GRADS.items()}, tx.init(PARAMS), PARAMS)[1]
+
+
+@pytest.mark.parametrize(
+    "old", [ADAMW, ours(policy="fp16", loss_scale=autoprec.DynamicLossScale(8))]
+)
+def test_a_state_that_pmap_replicated(old):
+    tx, state = ours(policy="fp16"), one_step(old)
+    expected = autoprec.adopt(tx, state, PARAMS)
+    assert_same_bits(autoprec.adopt(tx, replicated(state), PARAMS), expected)
+    both = autoprec.adopt(tx, replicated(state), replicated(PARAMS))
+    assert_same_bits(both, replicated(expected))
+    _, stepped = jax.pmap(tx.update)(replicated(PARAMS), both, replicated(PARAMS))
+    scale = 2**15 if old is ADAMW else 8
+    assert str(autoprec.stats(stepped)) == f"loss scale {scale}, 2 applied, 0 skipped"
+    with pytest.raises(ValueError, match="pmap had replicated the parameters alone"):
+        autoprec.adopt(tx, state, replicated(PARAMS))
+
+
+def test_replicas_that_differ_are_all_kept_or_refused():
+    states = jax.tree.map(lambda *xs: jnp.stack(xs), one_step(ADAMW), ADAMW.init(PARAMS))
+    assert_same_bits(autoprec.adopt(ours(), states, replicated(PARAMS)).inner, states)
+    with pytest.raises(ValueError, match="2 replicas differ"):
+        autoprec.adopt(ours(), states, PARAMS)
+
+
+@pytest.mark.parametrize("copies", [lambda tree: tree, replicated])
+def test_jmps_loss_scale_goes_on(copies):
+    old = jmp.DynamicLossScale(jnp.float32(256), period=3)
+    old = old.adjust(jnp.bool(True)).adjust(jnp.bool(True))
+    tx = ours(policy="fp16", loss_scale=autoprec.DynamicLossScale(growth_interval=3))
+    state = autoprec.adopt(tx, copies(one_step(ADAMW)), PARAMS, loss_scale=copies(old))
+    assert autoprec.stats(state).loss_scale == 256
+    grown = autoprec.stats(tx.update(PARAMS, state, PARAMS)[1]).loss_scale
+    assert grown == old.adjust(jnp.bool(True)).loss_scale == 512
+    assert autoprec.stats(ours(loss_scale=copies(old)).init(PARAMS)).loss_scale == 256
+
+
+@pytest.mark.parametrize(
+    ("policy", "old", "scale"),
+    [("fp16", 64, 64), ("bf16", 64, 1), ("fp16", jmp.NoOpLossScale(), 2**15)],
+)
+def test_only_a_dynamic_scale_goes_on_from_a_dynamic_one(policy, old, scale):
+    state = autoprec.adopt(ours(policy=policy), one_step(ADAMW), PARAMS, loss_scale=old)
+    assert autoprec.stats(state).loss_scale == scale
+
+
+def test_stats_prints_as_one_line():
+    tx = ours(optax.sgd(1), "bf16")
+    state = tx.init(1.0)
+    for _ in range(10):
+        state = jax.jit(tx.update)(jnp.nan, state)[1]
+    with pytest.warns(RuntimeWarning):
+        assert (
+            f"{autoprec.stats(state)}" == "loss scale 1, 0 applied, 10 skipped (10 in a row), stuck"
+        )
+    members = jax.vmap(lambda g: tx.update(g, tx.init(1.0))[1])(jnp.array([1, jnp.nan]))
+    assert "[1, 0] applied" in repr(autoprec.stats(members))
+    assert "applied" in repr(jax.eval_shape(autoprec.stats, state))

@@ -135,7 +135,7 @@ def test_text_is_read_however_it_was_saved(corpus, tmp_path, mark, encoding, new
         (b"", "is empty"),
         (codecs.BOM_UTF16_LE + " \r\n".encode("utf-16-le"), "is empty"),
         (b"To be.", "has 6 characters.*needs 90"),
-        (bytes(range(256)) * 9, "not utf-8 text at byte 128"),
+        (bytes(range(256)) * 9, "not UTF-8, UTF-16 or Windows-1252 text"),
         ("吾輩は猫である。".encode("shift_jis") * 50, "--encoding"),
     ],
 )

@@ -11,7 +11,8 @@ import jax
 from autoprec._blocks.context import autocast
 from autoprec._cast.trees import widen
 from autoprec._frameworks.haiku.init import in_float32
-from autoprec._policy.policy import Policy, PolicyLike, get_policy
+from autoprec._policy import late
+from autoprec._policy.policy import OFF, Policy, PolicyLike, read_policy
 
 # Haiku is imported on first use, because it imports Flax too where that is installed.
 if TYPE_CHECKING:
@@ -25,12 +26,16 @@ if TYPE_CHECKING:
         hk.MultiTransformedWithState,
     )
 
+_Read = Callable[[], Policy]
+
 
 @overload
 def transform(f: T, policy: PolicyLike) -> T: ...
 @overload
 def transform(f: Callable[..., Any], policy: PolicyLike) -> hk.Transformed: ...
-def transform(f: Any, policy: PolicyLike) -> Any:
+@overload
+def transform(*, policy: PolicyLike) -> Callable[[Callable[..., Any]], hk.Transformed]: ...
+def transform(f: Any = None, policy: PolicyLike | None = None) -> Any:
     """Returns Haiku's `init` and `apply` for `f`, with `apply` running under `policy`.
 
     Parameters have the names, values and dtypes that `hk.transform` gives them, unless the
@@ -39,23 +44,30 @@ def transform(f: Any, policy: PolicyLike) -> Any:
     Args:
         f: A function that uses Haiku modules, or the result of `hk.transform`,
             `hk.multi_transform`, their `_with_state` forms or `hk.without_apply_rng`. One that
-            is already transformed keeps its kind and its signatures.
-        policy: Anything that `get_policy` accepts.
+            is already transformed keeps its kind and its signatures. Leave it out to get a
+            decorator.
+        policy: Anything that `get_policy` accepts. A flag is read when `init` or `apply` runs.
 
     >>> import autoprec, haiku as hk, jax, jax.numpy as jnp
-    >>> model = autoprec.transform(lambda x: hk.nets.MLP([8, 2])(x), "bf16")
+    >>> @autoprec.transform(policy="bf16")
+    ... def model(x):
+    ...     return hk.nets.MLP([8, 2])(x)
     >>> params = model.init(jax.random.key(0), jnp.ones((4, 8)))
     >>> model.apply(params, None, jnp.ones((4, 8))).dtype
     dtype('float32')
     """
-    return _under_autocast(f, get_policy(policy), with_state=False)
+    return _transformed(f, policy, with_state=False)
 
 
 @overload
 def transform_with_state(f: T, policy: PolicyLike) -> T: ...
 @overload
 def transform_with_state(f: Callable[..., Any], policy: PolicyLike) -> hk.TransformedWithState: ...
-def transform_with_state(f: Any, policy: PolicyLike) -> Any:
+@overload
+def transform_with_state(
+    *, policy: PolicyLike
+) -> Callable[[Callable[..., Any]], hk.TransformedWithState]: ...
+def transform_with_state(f: Any = None, policy: PolicyLike | None = None) -> Any:
     """Like `transform`, for a function that has state, such as `hk.BatchNorm`'s.
 
     Running statistics are float32 even when the model, or the state passed to `apply`, is
@@ -69,7 +81,7 @@ def transform_with_state(f: Any, policy: PolicyLike) -> Any:
     >>> state["batch_norm/~/mean_ema"]["average"].dtype
     dtype('float32')
     """
-    return _under_autocast(f, get_policy(policy), with_state=True)
+    return _transformed(f, policy, with_state=True)
 
 
 def is_statistics(bundle: Any) -> bool:
@@ -78,7 +90,19 @@ def is_statistics(bundle: Any) -> bool:
     return isinstance(bundle, Mapping) and any(names <= bundle.keys() for names in kinds)
 
 
-def _under_autocast(f: Any, policy: Policy, *, with_state: bool) -> Any:
+def _transformed(f: Any, policy: PolicyLike | None, *, with_state: bool) -> Any:
+    if policy is None:
+        name = "autoprec.transform" + "_with_state" * with_state
+        raise TypeError(
+            f"{name} needs a policy. Write {name}(f, 'bf16'), or as a decorator "
+            f"@{name}(policy='bf16')."
+        )
+    read = late.reader(read_policy, policy)
+    wrap = functools.partial(_under_autocast, policy=read, with_state=with_state)
+    return wrap if f is None else wrap(f)
+
+
+def _under_autocast(f: Any, policy: _Read, *, with_state: bool) -> Any:
     import haiku as hk
 
     stateful = (hk.TransformedWithState, hk.MultiTransformedWithState)
@@ -95,29 +119,34 @@ def _under_autocast(f: Any, policy: Policy, *, with_state: bool) -> Any:
     return f._replace(init=_wrap_init(f.init, policy), apply=apply)
 
 
-def _wrap_apply(apply: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
-    return functools.wraps(apply)(autocast(policy)(apply))  # Haiku reads its own attributes.
+def _wrap_apply(apply: Callable[..., Any], policy: _Read) -> Callable[..., Any]:
+    @functools.wraps(apply)  # Haiku reads its own attributes.
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return autocast(policy())(apply)(*args, **kwargs)
+
+    return wrapped
 
 
-def _wrap_init(init: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
+def _wrap_init(init: Callable[..., Any], policy: _Read) -> Callable[..., Any]:
     @functools.wraps(init)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         def variables() -> tuple[None, Any]:
             with in_float32():
                 return None, init(*args, **kwargs)
 
-        return _cast_first(variables, policy)[1]
+        return _cast_first(variables, policy())[1]
 
     return wrapped
 
 
-def _wrap_apply_with_state(apply: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
+def _wrap_apply_with_state(apply: Callable[..., Any], policy: _Read) -> Callable[..., Any]:
     @functools.wraps(apply)
     def wrapped(params: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(state, Mapping):  # Otherwise it is None, or Haiku's to complain about.
+        # State that is no mapping is None, or Haiku's to complain about.
+        if isinstance(state, Mapping) and policy().compute != OFF:
             # A 16-bit checkpoint's running statistics become float32.
             state = {name: widen(x) if is_statistics(x) else x for name, x in state.items()}
-        return _cast_first(lambda: apply(params, state, *args, **kwargs), policy)
+        return _cast_first(lambda: apply(params, state, *args, **kwargs), policy())
 
     return wrapped
 

@@ -12,12 +12,13 @@ import numpy as np
 from autoprec import _jax
 from autoprec._formats.quantized import is_delayed
 from autoprec._jax import is_inexact
-from autoprec._policy.policy import Policy, PolicyLike, get_policy
+from autoprec._policy import late
+from autoprec._policy.policy import OFF, Policy, PolicyLike, read_policy
 from autoprec._reports.audit import matmuls
 from autoprec._reports.audit.advice import Advice, find_policy, recommended_scale
 from autoprec._reports.audit.clock import Clock
 from autoprec._reports.audit.findings import Audit
-from autoprec._reports.audit.trials import Outcome, Tolerance, Trials
+from autoprec._reports.audit.trials import IS_A_STEP, Outcome, Tolerance, Trials
 from autoprec._reports.audit.watch import Overflow
 from autoprec._reports.call import ArgNums, UserCall, check_arguments
 
@@ -40,7 +41,8 @@ def audit(
 ) -> Callable[..., Audit]:
     """Returns a function that runs `fn` under `policy` and in float32, and compares the two.
 
-    If `fn` returns a scalar loss, or a tuple that starts with one, its gradient is audited too.
+    If `fn` returns a scalar loss, or a tuple that starts with one, its gradient is audited too,
+    also if the loss holds a gradient penalty.
     The report prints its verdict and its worst matmuls, shows as HTML in a notebook, lists every
     matmul with `table()` and draws their ranges with `plot()`. Its data is in `needs_action`,
     `findings`, `overflow`, `underflow`, `error`, `gradient_error`, `absolute_error`, `matmuls`,
@@ -68,7 +70,7 @@ def audit(
     ('big', Policy('fp16', modules={'big': 'bf16'}))
     """
     check_arguments("audit", fn, argnums)
-    audited = get_policy(policy)
+    read = late.reader(read_policy, policy)
     bounds = Tolerance(
         _positive("tolerance", tolerance, "a relative error such as 0.01"),
         _positive("absolute_tolerance", absolute_tolerance, "an error such as 0.05"),
@@ -83,6 +85,12 @@ def audit(
         )
 
     def run(*args: Any, **kwargs: Any) -> Audit:
+        audited = read()
+        if searches and audited.compute == OFF:
+            raise ValueError(
+                "Under the policy 'off' there is no layer to widen, so a tolerance would have no "
+                "effect. Audit a format such as 'bf16', or leave the tolerance out."
+            )
         trials = Trials(UserCall(fn, args, kwargs, argnums), audited, Clock(progress=progress))
         if scale and not trials.differentiates:
             raise ValueError(
@@ -179,8 +187,8 @@ def _notes(trials: Trials, explain_forward_only: bool) -> Iterator[str]:
             if is_inexact(array) and not np.isfinite(_jax.to_numpy(array)).all():
                 yield f"{name} already holds inf or NaN."
                 break
-    if call.as_written.has_backward:
-        yield "The function takes its own gradient. For advice on the loss scale, audit the loss."
+    if trials.why_forward_only == IS_A_STEP:
+        yield f"No gradient was added, since {IS_A_STEP}. For advice on the scale, audit the loss."
     elif explain_forward_only and not trials.differentiates:
         yield f"This covers the forward pass only, since {trials.why_forward_only}."
     if any(is_delayed(measured.probed.format) for measured in trials.reference.matmuls.values()):

@@ -20,6 +20,8 @@ from autoprec._reports.audit.reference import Reference, squared_norm
 from autoprec._reports.audit.watch import Overflow, Watcher
 from autoprec._reports.call import Traced, UserCall
 
+IS_A_STEP = "the function returns its own gradient, or a training step's results"
+
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
@@ -137,13 +139,21 @@ class Trials:
 
 def _why_forward_only(call: UserCall) -> str:
     forward = call.as_written
-    if forward.has_backward:
-        return "the function takes its own gradient"
+    if forward.has_backward and not _is_a_loss(forward):
+        return IS_A_STEP
     if why := call.why_no_backward(forward):
         return why
     if [x.shape for x in forward.results[0]] != [()]:
         return "the function's first result is not a scalar loss"
     return ""
+
+
+def _is_a_loss(program: Traced) -> bool:
+    """A loss may use a gradient, as a GAN's does. A step returns one, or its effect, beside it."""
+    shapes = [[x.shape for x in group] for group in program.results]
+    if shapes[0] != [()]:
+        return False
+    return program.first_result().has_backward or not any(map(any, shapes))
 
 
 def _grouped(program: Traced, outputs: Sequence[Any]) -> list[list[np.ndarray]]:

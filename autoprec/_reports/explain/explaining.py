@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+import textwrap
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from autoprec import _jax
+from autoprec._blocks import kernels
 from autoprec._formats.fp8 import format_for
 from autoprec._jax import Aval, Eqn, is_inexact
-from autoprec._policy import safety, uses
-from autoprec._policy.policy import Policy, PolicyLike, get_policy
-from autoprec._reports.call import ArgNums, NotDifferentiable, Traced, UserCall, check_arguments
+from autoprec._policy import late, safety, uses
+from autoprec._policy.policy import Policy, PolicyLike, read_policy
+from autoprec._reports.call import (
+    NO_AUTOCAST,
+    ArgNums,
+    NotDifferentiable,
+    Traced,
+    UserCall,
+    check_arguments,
+)
 from autoprec._reports.explain import costs
-from autoprec._reports.explain.explanation import Explanation, Hazard, OpReport, Remark
+from autoprec._reports.explain.explanation import Explanation
 from autoprec._reports.explain.hazards import find_hazards
 from autoprec._reports.explain.hidden import find_hidden
+from autoprec._reports.explain.records import Hazard, OpReport, Remark
 from autoprec._reports.render import dtype_name
 from autoprec._reports.visits import (
     Visit,
@@ -22,6 +33,7 @@ from autoprec._reports.visits import (
     holds_matmul,
     is_arithmetic,
     is_matmul,
+    is_short_float,
     unwrapped,
 )
 
@@ -37,9 +49,10 @@ def explain(
     """Returns a function that reports which of `fn`'s ops run in which dtype, and why.
 
     It traces `fn` and runs nothing, so any array may be a `jax.ShapeDtypeStruct`. The report
-    prints as a table, shows as HTML in a notebook, and holds its data in `ops`, `matmul_flops`,
-    `narrow_share`, `wide_matmuls`, `fallbacks`, `hidden`, `hazards`, `rewrites`, `declined`,
-    `duplicates` and `saved_bytes`. To see the backward pass in the table too, explain a gradient.
+    prints a verdict and a short table, has every layer in `table()`, and shows as HTML in a
+    notebook. Its data is in `ops`, `matmul_flops`, `narrow_share`, `wide_matmuls`, `fallbacks`,
+    `hidden`, `hazards`, `rewrites`, `declined`, `duplicates`, `saved_bytes` and
+    `plain_saved_bytes`. To see the backward pass in the table too, explain a gradient.
 
     Args:
         fn: Any function that JAX can trace, with or without autocast in it.
@@ -53,14 +66,17 @@ def explain(
     (1.0, {'f32'})
     """
     check_arguments("explain", fn, argnums)
-    chosen = None if policy is None else get_policy(policy)
+    read = None if policy is None else late.reader(read_policy, policy)
 
     def explained(*args: Any, **kwargs: Any) -> Explanation:
-        call = UserCall(fn, args, kwargs, argnums)
+        call, chosen = UserCall(fn, args, kwargs, argnums), read() if read else None
         program = call.forward(chosen)
         visits = program.visits
         whole, why_not = _with_backward(call, program, chosen)
         both = visits if whole is None or whole is program else [*visits, *whole.visits]
+        main = _main_policy(visits)
+        plain, why_no_plain = _plain(call, program) if whole and main else (None, "")
+        notes = *_notes(visits), why_not * (argnums is not None), why_no_plain
 
         def noted(kind: str) -> tuple[Remark, ...]:
             return _remarks((v, note.name, note.reason) for v, note in find_notes(both, kind))
@@ -79,7 +95,14 @@ def explain(
             ),
             duplicates=duplicates,
             saved_bytes=costs.saved_bytes(whole.jaxpr.jaxpr) if whole else None,
-            notes=(*_notes(visits), *([why_not] if why_not and argnums is not None else [])),
+            plain_saved_bytes=costs.saved_bytes(plain.jaxpr.jaxpr) if plain else None,
+            plain_is_float32=not any(
+                is_short_float(var.aval)
+                for v in (plain.visits if plain else ())
+                for var in v.eqn.invars
+            ),
+            policy=main,
+            notes=tuple(filter(None, notes)),
         )
 
     return explained
@@ -97,6 +120,25 @@ def _with_backward(
         return call.with_backward(policy), ""
     except NotDifferentiable as error:
         return None, f"Saved bytes are unknown. {error}"
+
+
+def _plain(call: UserCall, forward: Traced) -> tuple[Traced | None, str]:
+    """Returns both passes with every autocast block turned off, or None and the reason."""
+    trace = call.forward if forward.has_backward else call.with_backward
+    try:
+        with kernels.UNCAST(True):
+            return trace(NO_AUTOCAST), ""
+    except Exception as error:  # Code may rely on its policy in any way, as FP8's state does.
+        cause = textwrap.shorten(str(error), 100)
+        return None, f"Saved bytes without autocast are unknown, since that raises: {cause}"
+
+
+def _main_policy(visits: Sequence[Visit]) -> Policy | None:
+    flops = Counter[Policy]()
+    for visit in visits:
+        if (mark := visit.place.mark) and mark.policy:
+            flops[mark.policy] += costs.flops(visit.eqn) if is_matmul(visit.eqn) else 0
+    return max(flops, key=flops.__getitem__, default=None)
 
 
 def _remarks(found: Iterable[tuple[Visit, str, str]]) -> tuple[Remark, ...]:

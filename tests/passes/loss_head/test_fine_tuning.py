@@ -196,5 +196,5 @@ def test_explain_opens_with_a_loss_that_is_outside_the_block():
     model = autoprec.autocast("bf16")(jnp.matmul)
     x, w = (jax.ShapeDtypeStruct(x, jnp.float32) for x in ((8192, 256), (256, 32768)))
     report = autoprec.explain(lambda x, w: ce(model(x, w), jnp.arange(8192)).mean())(x, w)
-    opening = " ".join(str(report).partition("What runs")[0].split())
+    opening = " ".join(str(report).partition("Narrow:")[0].split())
     assert "1,024 MiB" in opening and "compute the loss inside the block" in opening

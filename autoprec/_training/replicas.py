@@ -1,0 +1,34 @@
+"""Trees in which, as under `pmap`, every array has a leading axis of devices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def split(tree: Any) -> list[Any]:
+    """Returns each device's part on the host, or nothing if the arrays share no leading axis."""
+    leading = {np.shape(x)[:1] for x in jax.tree.leaves(tree)}
+    if len(leading) != 1 or leading == {()}:
+        return []
+    tree = jax.device_get(tree)
+    return [jax.tree.map(lambda x, i=i: x[i], tree) for i in range(leading.pop()[0])]
+
+
+def join(parts: Sequence[Any]) -> Any:
+    """The inverse of `split`. It stays on the host, since no one device need have the room."""
+    return jax.tree.map(lambda *xs: jax.device_get(jnp.stack(xs)), *parts)
+
+
+def agree(parts: Sequence[Any]) -> bool:
+    """Returns whether all the parts hold the same values."""
+    columns = zip(*map(jax.tree.leaves, parts), strict=True)
+    return all(np.all((x == xs[0]) | (x != x)) for xs in columns for x in xs[1:])
+
+
+def shared(value: Any) -> Any:
+    """Returns a scalar that every device has a copy of, or anything else as it is."""
+    parts = split(value) if getattr(value, "ndim", 0) == 1 else []
+    return parts[0] if parts and agree(parts) else value
