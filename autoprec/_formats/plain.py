@@ -13,6 +13,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from autoprec import _jax
+from autoprec._formats import flat
 from autoprec._formats.bilinear import Bilinear
 from autoprec._formats.matmul import Format, Matmul
 from autoprec._formats.primitive import Rule, product
@@ -86,10 +87,17 @@ class _OnePass(Rule):
         if wide and hardware and hardware.platform == "other":
             rounded = dataclasses.replace(self, dtype=operands[0].dtype)
             return rounded.evaluate(operands, hardware).astype(F32)
-        if not self.is_sum or hardware is None or (hardware.devices == 1 and not wide):
+        flattens = self.is_sum and self.op.is_dot and flat.suits(hardware)
+        if (
+            not self.is_sum
+            or hardware is None
+            or (hardware.devices == 1 and not (wide or flattens))
+        ):
             return self.op.apply(operands, self.dtype, None)
 
         def apply(eqn: Eqn, arrays: list[Array]) -> list[Any]:
+            if flattens:
+                return flat.bound(lambda eqn, *xs, **kw: _jax.bind(eqn, xs, **kw), eqn, *arrays)
             if safety.kind_of(eqn) != safety.MATMUL:
                 return _jax.bind(eqn, arrays)
             [total] = _jax.bind(eqn, arrays, preferred_element_type=self.reduce_dtype)

@@ -14,6 +14,7 @@ from autoprec import _jax
 from autoprec._cast.trees import widen
 from autoprec._facts import axes
 from autoprec._facts.layouts import Axis, Block, Layout, Span, axes_of, put, take
+from autoprec._formats import flat
 from autoprec._jax import Array, DType, Eqn, Some, is_inexact
 from autoprec._passes.attention.roles import Roles
 from autoprec._passes.attention.softmax import Softmax
@@ -82,6 +83,7 @@ class Blockwise:
         """
         self._roles, self._layout = roles, roles.flow.layouts[roles.result]
         self._softmax, self._only, self._whole = softmax, only, whole
+        self._bind = functools.partial(flat.bound, roles.bind) if flat.suits(target) else roles.bind
         self._aval = roles.result.aval.update(dtype=dtype, weak_type=False)
         self._extents = extents if extents and extents.layout else None
         self._outer, self._loops = _Loop({}), [_Loop({})]
@@ -213,7 +215,7 @@ class Blockwise:
         roles, statistics = self._roles, self._softmax.statistics
 
         def bind(eqn: Eqn, *arrays: Array, **changed: Any) -> Any:
-            run, name = functools.partial(roles.bind, eqn, **changed), eqn.primitive.name
+            run, name = functools.partial(self._bind, eqn, **changed), eqn.primitive.name
             if known and eqn in statistics:
                 # The sum's cotangent follows from the result, so only its derivative is needed.
                 peak, total, along = known
@@ -271,7 +273,7 @@ def _loops(
     """Returns a loop over batches and heads, and those over queries that go inside it."""
     queries, keys = roles.queries, math.prod(axis.size for axis in roles.keys)
     on_cpu, devices = (target.platform == "cpu", target.unsharded) if target else (False, 0)
-    budget, rows = (_CPU_SCORES, ROWS) if on_cpu else (_SCORES // shrink, 8 * ROWS)
+    budget, rows = (_CPU_SCORES, 2 * ROWS) if on_cpu else (_SCORES // shrink, 8 * ROWS)
     per_row = math.prod(axis.size for axis in roles.axes if axis != queries)
     # There are at least two blocks, and short ones if they skip keys.
     rows = max(min(rows, queries.size // (_RANGES if extents else 2)) // ROWS, 1) * ROWS

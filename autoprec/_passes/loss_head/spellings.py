@@ -1,6 +1,7 @@
 """The ways to shift rows and to pick a label's logit, in forms that keep rows apart."""
 
 import functools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -132,7 +133,8 @@ def picks_one_a_row(eqn: Eqn) -> bool:
     return (
         jnp.issubdtype(operand.aval.dtype, jnp.floating)
         and length > 1
-        and not numbers.offset_dims
+        # An axis of length 1, as in a batch of one sequence, is sliced and not batched.
+        and math.prod(operand.aval.shape[dim] for dim in numbers.operand_batching_dims) == rows
         and eqn.invars[1].aval.size == rows == operand.aval.size // length
         and all(
             list(dims) == sorted(dims)
@@ -167,7 +169,8 @@ def picking(bind: axes.Bind, logits: Collection[Var]) -> axes.Bind:
                 shifts[id(results[0])] = results[0], eqn, arrays
             return results
         (operand, indices), mode = arrays, eqn.params["mode"]
-        [dim], shape = eqn.params["dimension_numbers"].start_index_map, indices.shape[:-1]
+        numbers, shape = eqn.params["dimension_numbers"], indices.shape[:-1]
+        [dim] = numbers.start_index_map
         indices = indices.reshape(*operand.shape[:dim], 1, *operand.shape[dim + 1 :])
         indices = indices if indices.dtype.itemsize >= 4 else indices.astype(np.int32)
         nearest = jnp.clip(indices, 0, operand.shape[dim] - 1)
@@ -176,7 +179,7 @@ def picking(bind: axes.Bind, logits: Collection[Var]) -> axes.Bind:
             found = jnp.where(indices == nearest, found, eqn.params["fill_value"])
         elif mode != lax.GatherScatterMode.CLIP:  # JAX clips the gather, and drops its gradient.
             found = jnp.where(indices == nearest, found, lax.stop_gradient(found))
-        return [found.reshape(shape)]
+        return [jnp.expand_dims(found.reshape(shape), numbers.offset_dims)]
 
     return bound
 

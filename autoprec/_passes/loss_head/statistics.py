@@ -51,7 +51,7 @@ def _statistics(x: Array) -> list[Array]:
 
 def _in_two_passes(x: Array) -> list[Array]:
     peak = x.max(-1, keepdims=True)
-    return [peak[..., 0], jnp.exp(jnp.where(x == peak, 0, x - peak)).sum(-1)]
+    return [peak[..., 0], jnp.exp(x - jnp.where(jnp.isfinite(peak), peak, 0)).sum(-1)]
 
 
 def _for_hardware(target: _jax.Hardware, x: Array) -> Sequence[Array]:
