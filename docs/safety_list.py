@@ -12,9 +12,9 @@ DIVIDER = "<!-- Generated from here on by docs/safety_list.py. -->"
 def render() -> str:
     """Returns the page with up-to-date tables."""
     lines = [PAGE.read_text().partition(DIVIDER)[0] + DIVIDER]
-    lines += ["", "## By use", "", "| Rule | A matmul that | Gets | Why |", "|---|---|---|---|"]
+    lines += ["", "| Rule | A matmul that | Gets | Why |", "|---|---|---|---|"]
     lines += [f"| `{use.name}` | {use.matmul} | {use.gets} | {use.why} |" for use in uses.USES]
-    for rule in safety.RULES:
+    for rule in (rule for rule in safety.RULES if rule != safety.KEEP):
         lines += ["", f"## `{rule}`", "", "| Primitives | Why |", "|---|---|"]
         rows = [
             (name, entry.why) for name, entry in safety.SAFETY_LIST.items() if entry.rule == rule

@@ -20,16 +20,16 @@ def read_text(path: str | None, encoding: str | None = None) -> str:
     """Returns the file's text with Unix line ends, or with no path, Python's own help pages."""
     if path is None:
         return "\n".join(topics.topics.values())
+    file, detect = pathlib.Path(path).expanduser(), charset_normalizer.from_path
     try:
-        found = charset_normalizer.from_path(
-            pathlib.Path(path).expanduser(), cp_isolation=[encoding] if encoding else ENCODINGS
-        ).best()
-    except OSError as error:
-        raise TextError(f"Cannot read {path!r}: {error.strerror}. Pass a text file.") from None
+        found = (
+            file.read_text(encoding) if encoding else detect(file, cp_isolation=ENCODINGS).best()
+        )
+    except (OSError, LookupError, UnicodeError) as error:
+        raise TextError(f"Cannot read {path!r}: {error}. Check its name and --encoding.") from None
     if found is None:
-        tried = encoding or "UTF-8, UTF-16 or Windows-1252"
-        raise TextError(f"{path!r} is not {tried} text. Save it as UTF-8, or pass its --encoding.")
-    text = str(found).replace("\r\n", "\n").replace("\r", "\n")
+        raise TextError(f"Cannot tell the encoding of {path!r}. Pass --encoding, such as cp1252.")
+    text = str(found).replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise TextError(f"{path!r} is empty. Pass a file with some text in it.")
     return unicodedata.normalize("NFC", text)

@@ -118,6 +118,7 @@ def test_values_assigned_in_code_are_written_too(tmp_path):
         ("fp8, recompute=False, by_use=true", Policy("fp8", recompute=False)),
         ("c=bf16,attention=written", Policy("bf16", attention="written")),
         ("compute_dtype=f16,param_dtype=f32", Policy("fp16", param_dtype="f32")),
+        ("params=bf16,output=f32", autoprec.get_policy(jmp.get_policy("params=bf16,output=f32"))),
         ("c=half, o=f32", Policy("fp16", output_dtype="f32")),
         ("Policy('bf16', modules={hk.Linear: 'f32'})", Policy("bf16", modules={hk.Linear: "f32"})),
         ("autoprec.get_policy(jnp.float16, recompute=False)", Policy("fp16", recompute=False)),

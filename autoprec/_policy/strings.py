@@ -45,7 +45,7 @@ def fields_of(text: str) -> dict[str, Any]:
         fields[_KEYS[key]] = _value(key, value)
     if "compute" not in fields and fields.keys() & _OURS:
         raise ValueError(f"The policy {text!r} names no format. Add one, such as compute=bf16.")
-    return {"compute": "f32", **fields}  # As in jmp.
+    return {"compute": fields.get("param_dtype", "f32"), **fields}  # As in jmp.
 
 
 def _value(key: str, text: str) -> Any:

@@ -47,6 +47,7 @@ LEVELS = {
     ]),
 }  # fmt: skip
 _REACHES = (0.88, 0.92, 0.96, 1.0, 1.04, 1.08)  # Of the last level, to a group's largest value.
+GROWTH = 1.25  # No value is rounded to more than this times its group's largest: 8/7 of a reach.
 
 
 class Packing(NamedTuple):

@@ -156,19 +156,19 @@ def _rounding(weights: Any) -> str | None:
     )
 
 
-def _check_range(x: Any, name: str) -> None:
+def _check_range(x: Any, name: str, growth: float) -> None:
     if isinstance(x, (jax.ShapeDtypeStruct, jax.core.Tracer)):
         return
     largest = float(jnp.max(jnp.abs(x), initial=0, where=jnp.isfinite(x)))
-    if largest > FP16_MAX:
+    if largest * growth > FP16_MAX:
         raise ValueError(
-            f"{name} holds a value of {largest:g}, which is infinite in float16. Serve under "
-            "'bf16', or give its layer a module rule for 'bf16' or 'f32'."
+            f"{name} holds a value of {largest:g}, which float16 cannot hold once it is rounded. "
+            "Serve under 'bf16', or give its layer a module rule for 'bf16' or 'f32'."
         )
 
 
 def _saved(x: Any, storage: Storage | None, path: trees.Path) -> Any:
     x = np.asarray(x) if trees.is_lazy(x) else x
     if storage and storage.form.dtype == FP16:
-        _check_range(x, trees.name(path))
+        _check_range(x, trees.name(path), codes.GROWTH if storage.packing else 1)
     return storage.save(x) if storage else x

@@ -43,7 +43,9 @@ class Blocks(NamedTuple):
 
 def is_blocks(node: Any) -> bool:
     """Orbax restores one as a dict, if it is given no target."""
-    return isinstance(node, Blocks) or (isinstance(node, Mapping) and {*node} == {*Blocks._fields})
+    if isinstance(node, Mapping) and {*node} == {*Blocks._fields}:
+        return [getattr(x, "dtype", None) for x in jax.tree.leaves(node)] == [jnp.int8, jnp.uint16]
+    return isinstance(node, Blocks)
 
 
 def unpacked(tree: Any) -> Any:

@@ -154,10 +154,10 @@ def reached(old: Any) -> tuple[jax.Array, jax.Array]:
     """Returns the scale and the streak of another library's run: jmp's scale, or a number."""
     if isinstance(old, jmp.DynamicLossScale):
         scale, streak = old.loss_scale, old.counter
-    elif isinstance(old, (jmp.StaticLossScale, jmp.NoOpLossScale)):
-        scale, streak = old.loss_scale, _FIXED
+    elif isinstance(old, jmp.NoOpLossScale):
+        scale, streak = 1, _FIXED
     else:
-        scale, streak = old, 0
+        scale, streak = old.loss_scale if isinstance(old, jmp.StaticLossScale) else old, 0
     return jnp.float32(_scale("loss_scale", shared(scale))), jnp.int32(np.min(streak))
 
 

@@ -28,6 +28,14 @@ def agree(parts: Sequence[Any]) -> bool:
     return all(np.all((x == xs[0]) | (x != x)) for xs in columns for x in xs[1:])
 
 
+def copies(tree: Any) -> list[Any]:
+    """Returns `split(tree)` if that is one equal part for each of several devices, else nothing."""
+    count = jax.local_device_count()
+    fits = count > 1 and all(np.shape(x)[:1] == (count,) for x in jax.tree.leaves(tree))
+    parts = split(tree) if fits else []
+    return parts if agree(parts) else []
+
+
 def shared(value: Any) -> Any:
     """Returns a scalar that every device has a copy of, or anything else as it is."""
     parts = split(value) if getattr(value, "ndim", 0) == 1 else []

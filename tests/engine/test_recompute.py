@@ -219,3 +219,14 @@ def test_an_activation_saves_no_more_than_its_16_bit_input(name):
     saved = jax.eval_shape(lambda *xs: jax.vjp(autoprec.autocast("bf16")(mlp), *xs)[1], *args)
     hidden = [x for x in jax.tree.leaves(saved) if x.shape == (300, 512)]
     assert 0 < sum(x.dtype.itemsize for x in hidden) <= 2 + 2  # The next matmul saves its operand.
+
+
+def test_a_pool_with_no_window():
+    def loss(w, x):
+        h = jax.nn.relu(x @ w)
+        return (
+            h.sum() + jax.lax.reduce_window(h, -jnp.inf, jax.lax.max, (2, 1), (2, 1), "VALID").sum()
+        )
+
+    w, x = jnp.eye(16), jnp.ones((1, 16))
+    assert (jax.jit(jax.grad(autoprec.autocast("bf16")(loss)))(w, x) == 1).all()

@@ -268,3 +268,31 @@ def test_the_8_bit_weights_of_version_0_2_give_its_logits():
     for kind, (serve, _) in prepared.items():
         for weights in pickled[kind], restored[kind]:
             assert error(jax.jit(serve)(weights, args[1]), logits[kind]) < 2**-8
+
+
+def test_every_fp8_code_is_decoded_as_numpy_does():
+    bits = np.arange(256, dtype=np.uint8)
+    found = decoding._widened(jnp.asarray(bits), np.dtype(jnp.float8_e4m3fn))
+    np.testing.assert_array_equal(found, bits.view(jnp.float8_e4m3fn).astype(np.float32))
+
+
+@pytest.mark.parametrize("shape", [(3, 3, 3, 32), (3, 3, 8, 32), (3, 3, 9, 32), (3, 3, 40, 0)])
+def test_4_bits_never_take_more_than_16(shape):
+    def layer(w, x):
+        return jnp.tanh(jnp.tensordot(x, w, 3))
+
+    w, x = normal(shape, (16, *shape[:3]))
+    serve, weights = autoprec.for_inference(layer, autoprec.Policy("bf16", by_use=False), "int4")(
+        w, x
+    )
+    assert sum(part.nbytes for part in jax.tree.leaves(weights)) <= 2 * w.size
+    assert serve(weights, x).shape == (16, shape[3])
+
+
+@pytest.mark.parametrize("kind", codes.LEVELS)
+def test_4_bits_that_could_overflow_float16_are_refused(kind):
+    prepare = autoprec.for_inference(lambda w, x: jnp.tanh(x @ w), "fp16", kind)
+    serve, weights = prepare(jnp.clip(W * 3e4, -52000, 52000), X)
+    assert jnp.isfinite(serve(weights, X / 1000)).all()
+    with pytest.raises(ValueError, match="float16 cannot hold"):
+        prepare(jnp.clip(W * 3e4, -65000, 65000), X)

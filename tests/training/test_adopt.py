@@ -192,6 +192,16 @@ def test_a_state_that_pmap_replicated(old):
         autoprec.adopt(tx, state, replicated(PARAMS))
 
 
+@pytest.mark.parametrize("inner", [optax.sgd(1), optax.sgd(1, momentum=0.9)])
+def test_a_replicated_state_with_no_count(inner):
+    state, params = jax.pmap(lambda _: (one_step(inner), PARAMS))(jnp.arange(jax.device_count()))
+    tx = ours(inner)
+    updates, _ = jax.pmap(tx.update)(params, autoprec.adopt(tx, state, params), params)
+    assert_close(updates, jax.pmap(inner.update)(params, state)[0])
+    rows = {"b": PARAMS["b"]}  # As many as there are devices, but not copies.
+    assert autoprec.stats(autoprec.adopt(tx, inner.init(rows), rows)).applied.shape == ()
+
+
 def test_replicas_that_differ_are_all_kept_or_refused():
     states = jax.tree.map(lambda *xs: jnp.stack(xs), one_step(ADAMW), ADAMW.init(PARAMS))
     assert_same_bits(autoprec.adopt(ours(), states, replicated(PARAMS)).inner, states)
@@ -213,9 +223,14 @@ def test_jmps_loss_scale_goes_on(copies):
 
 @pytest.mark.parametrize(
     ("policy", "old", "scale"),
-    [("fp16", 64, 64), ("bf16", 64, 1), ("fp16", jmp.NoOpLossScale(), 2**15)],
+    [
+        ("fp16", 64, 64),
+        ("bf16", 64, 1),
+        ("fp16", jmp.StaticLossScale(8), 8),
+        ("fp16", jmp.NoOpLossScale(), 2**15),
+    ],
 )
-def test_only_a_dynamic_scale_goes_on_from_a_dynamic_one(policy, old, scale):
+def test_a_dynamic_scale_goes_on_from_any_that_was_in_use(policy, old, scale):
     state = autoprec.adopt(ours(policy=policy), one_step(ADAMW), PARAMS, loss_scale=old)
     assert autoprec.stats(state).loss_scale == scale
 

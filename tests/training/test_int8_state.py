@@ -151,3 +151,9 @@ def test_an_nnx_optimizer():
         step(layer, optimizer)
     np.testing.assert_allclose(layer.kernel[...], -0.03, rtol=0.05)
     assert any(x.dtype == jnp.int8 for x in jax.tree.leaves(nnx.state(optimizer)))
+
+
+def test_parameters_may_have_the_names_of_its_fields():
+    params = {"codes": jnp.ones(4), "grids": jnp.ones(3)}
+    state = autoprec.adopt(TX, ADAM.init(params), params)
+    assert_close(TX.update(params, state, params)[0], ADAM.update(params, ADAM.init(params))[0])

@@ -135,7 +135,7 @@ def test_text_is_read_however_it_was_saved(corpus, tmp_path, mark, encoding, new
         (b"", "is empty"),
         (codecs.BOM_UTF16_LE + " \r\n".encode("utf-16-le"), "is empty"),
         (b"To be.", "has 6 characters.*needs 90"),
-        (bytes(range(256)) * 9, "not UTF-8, UTF-16 or Windows-1252 text"),
+        (bytes(range(256)) * 9, "Cannot tell the encoding"),
         ("吾輩は猫である。".encode("shift_jis") * 50, "--encoding"),
     ],
 )
@@ -144,6 +144,20 @@ def test_an_unusable_file_is_refused(train, tmp_path, data, message):
     with pytest.raises(SystemExit, match=message) as error:
         train(f"--text={tmp_path / 'text'}")
     assert "\n" not in error.value.code
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Hyvää päivää! Älä määrää, yö on pitkä.\n" * 40, "cp1252"), ("猫である。" * 50, "shift_jis")],
+    ids=["Finnish", "Japanese"],
+)
+def test_text_that_is_not_detected_is_refused_until_it_is_named(corpus, tmp_path, text, encoding):
+    (tmp_path / "text").write_text(text, encoding)
+    with pytest.raises(corpus.TextError, match="Pass --encoding"):
+        corpus.read_text(str(tmp_path / "text"))
+    assert corpus.read_text(str(tmp_path / "text"), encoding) == text
+    with pytest.raises(corpus.TextError, match="can't decode byte"):
+        corpus.read_text(str(tmp_path / "text"), "utf-8")
 
 
 @pytest.mark.parametrize("length", [90, 170, 171, 799])

@@ -28,6 +28,8 @@ def pool_before_relu(jaxpr: Jaxpr) -> Jaxpr:
             x = relu.operand(makers, result)
             if x is None or x.aval != result.aval or not _is_whole(x.aval, eqn.params):
                 continue
+            if 0 in eqn.outvars[0].aval.shape:
+                continue
             ops = _jax.assemble([x], [result], jaxpr.eqns)
             passes_nan = bool(np.isnan(relu.at(makers, result, {x: np.nan})))
             is_standard = passes_nan and relu.is_flat_at_zero(ops)

@@ -12,6 +12,8 @@ from autoprec._reports.render import QUIET, Phrase
 class Explanation(Found, render.Shown):
     """Prints its verdict, then a table in which layers that are alike share a row."""
 
+    __doc__ = f"{__doc__}\n\n{Found.__doc__}"  # So that help() lists the data.
+
     def table(self) -> render.Page:
         """Returns every layer and every finding, with nothing folded, to print or to display."""
         return render.Page([tables.sheet(self, full=True), *tables.findings(self, full=True)])

@@ -67,9 +67,8 @@ def _memory(found: Found) -> str:
         return text
     other = "in float32" if found.plain_is_float32 else "without autocast"
     text += f", against {bytes_text(plain)} {other} ({ours / plain:.2f} times)"
-    return text + ". It counts narrow copies of weights, which outweigh a small batch" * (
-        ours > plain
-    )
+    copies = ours > plain and found.narrow_share > 0 and found.plain_is_float32
+    return text + ". It counts narrow copies of weights, which can outweigh a small batch" * copies
 
 
 def _hazards(found: Found) -> str:
