@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 
@@ -7,6 +8,7 @@ import pytest
 # Subprocesses that tests start choose their own devices, so this is not an environment variable.
 jax.config.update("jax_num_cpu_devices", 4)
 os.environ.setdefault("MPLBACKEND", "Agg")
+gc.set_threshold(50_000, 20, 20)  # Traces make many objects, and JAX's caches keep many more.
 
 from tests import optional  # noqa: E402  It may make an array, which fixes the number of devices.
 
@@ -19,6 +21,7 @@ OPTIMISED = (
     "tests/passes/test_one_copy.py",
     "tests/training/",
 )
+UNOPTIMISED = ("test_microbatches.py", "test_adopt.py", "test_ecosystem.py")  # Of tests/training.
 
 
 # `make test-long` runs these: slow forms of what other tests check, and the benchmark's own code.
@@ -43,6 +46,20 @@ LONG = re.compile(
     r"|test_a_few_rows_are_multiplied_in_place\[way[01]-(right|a stack|cut|left)"
     r"|test_packed_weights_follow_any_move\[(plain|split|joined|cond|calls|left|loop)\]"
     r"|test_it_is_sharded_like_its_parameter\[spec0"
+    r"|test_passes_jaxs_own_checks"
+    r"|test_an_interrupted_run_resumes_to_the_same_result"
+    r"|test_random_programs_agree_with_float32_wherever_their_pieces_are\[[1-5]"
+    r"|test_random_programs_agree_with_the_plain_caster\[([5-9]|1\d)"
+    r"|test_it_fits_two_screens_in_any_terminal\[transformer"
+    r"|test_sees_inside_every_transformation\[shard_map"
+    r"|test_names_a_planted_(over|under)flow.*\[unrolled"
+    r"|test_a_mask_built_by_a_long_loop_is_fused\[logical_and"
+    r"|test_it_is_sharded_like_its_parameter\[spec1-AxisType.Explicit"
+    r"|test_totals_agree_with_an_independent_count\[.*-bf16"
+    r"|test_a_16_bit_weight_that_a_long_loop_shares_has_its_gradient\[(?!scan)"
+    r"|test_what_would_compound_or_cancel_is_not_rounded\[associative"
+    r"|test_under_plain_grad\[.*-(?!f32)"
+    r"|test_off_leaves_the_program_as_written\[float32"
     r"|tests/benchmarks/test_(run|serving)"
     r"|tests/formats/test_tutorial"
     r"|tests/reports/test_gpt2"
@@ -62,7 +79,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def quick_compiles(request):
     """Skips LLVM's optimiser, which takes longer than most tests run. XLA's own passes stay."""
-    quick = jax.default_backend() == "cpu" and not any(x in request.node.nodeid for x in OPTIMISED)
+    name = request.node.nodeid
+    slow = any(x in name for x in OPTIMISED) and not any(x in name for x in UNOPTIMISED)
+    quick = jax.default_backend() == "cpu" and not slow
     jax.config.update("jax_disable_most_optimizations", quick)
 
 

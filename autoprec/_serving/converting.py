@@ -46,7 +46,7 @@ class Storage(NamedTuple):
         if bits in BY_CHANNEL or form.is_table:
             return cls(form, "int8" if form.is_table else bits)
         axes = sorted(range(len(shape)), key=lambda i: shape[i] if i in form.summed else -1)
-        if shape[axes[-1]] <= GROUP // 4 or 0 in shape:  # Padded, it would outweigh 16 bits.
+        if shape[axes[-1]] < GROUP // 4 or 0 in shape:  # Padding would take over 20 bits a value.
             return cls(form, "int8")
         return cls(form, bits, Packing(bits, -shape[axes[-1]] % GROUP), tuple(axes))
 

@@ -132,15 +132,11 @@ def _by_pieces(x: Array, w: Stored, names: tuple[Axes, Axes, Axes]) -> Array:
 
 
 def _widened(bits: Array, dtype: np.dtype) -> Array:
-    """Decodes e4m3 from its bits, which a CPU does faster than XLA's cast or than a table."""
+    """A CPU looks an FP8 number up faster than it converts one."""
     if dtype == np.int8:
         return bits.astype(F32)
-    code = (bits & np.uint8(127)).astype(np.int32)
-    normal = lax.bitcast_convert_type(
-        (code << 20) + ((127 - 7) << 23), F32
-    )  # The exponents' biases.
-    size = jnp.where(code < 8, code.astype(F32) / 2**9, jnp.where(code == 127, np.nan, normal))
-    return jnp.where(bits > 127, -size, size)
+    table = jnp.asarray(np.arange(256, dtype=np.uint8).view(dtype).astype(F32))
+    return table.at[bits].get(mode="promise_in_bounds")
 
 
 def _dot(x: Array, w: Array, names: tuple[Axes, Axes, Axes]) -> Array:

@@ -93,6 +93,8 @@ def _derived_as(
 def _dot(eqn: Eqn, operands: list[Any]) -> list[Array]:
     side, out = int(isinstance(operands[1], Stored)), eqn.outvars[0].aval
     operands[1 - side] = array(operands[1 - side])
+    if marks.last_mark(eqn.source_info.name_stack.stack) is None:
+        return _scaled_after(eqn, *operands)  # A head, which the block around this may chunk.
     plain = functools.partial(_widened_twice, _scaled_after, eqn)
     if not (few := FewRows.of(eqn, side, operands[1 - side])):
         return plain(*operands)

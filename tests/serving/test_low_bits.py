@@ -53,7 +53,9 @@ def test_two_values_take_a_byte_and_round_better_than_by_their_maximum(bits, len
     naive = levels[np.abs(plain[..., None] / peak[:, None] - levels).argmin(-1)] * peak
     assert error(found[:32, 3::4], plain) < 0.95 * error(naive, plain)
     assert all(error(found[:, i::4], w[:, i::4]) < 0.1 for i in (0, 1)) and not found[:, 2].any()
-    assert_same(serve, weights, lambda w, x: x @ w, "bf16", found, X[:, :length])
+    got, exact = serve(weights, X[:, :length]), np.float64(bf16(X[:, :length])) @ found
+    # The products are exact, so only the order of a float32 sum is left.
+    assert all(error(got[:, i::4], exact[:, i::4]) < 1e-6 for i in (0, 1, 3))
     w[3, 0], w[3, 1] = np.inf, np.nan
     weights = autoprec.for_inference(lambda w, x: x @ w, "bf16", bits)(w, X[:, :length])[1]
     assert np.isnan(unpacked(weights, length)[:2, 3]).all()
@@ -270,14 +272,8 @@ def test_the_8_bit_weights_of_version_0_2_give_its_logits():
             assert error(jax.jit(serve)(weights, args[1]), logits[kind]) < 2**-8
 
 
-def test_every_fp8_code_is_decoded_as_numpy_does():
-    bits = np.arange(256, dtype=np.uint8)
-    found = decoding._widened(jnp.asarray(bits), np.dtype(jnp.float8_e4m3fn))
-    np.testing.assert_array_equal(found, bits.view(jnp.float8_e4m3fn).astype(np.float32))
-
-
-@pytest.mark.parametrize("shape", [(3, 3, 3, 32), (3, 3, 8, 32), (3, 3, 9, 32), (3, 3, 40, 0)])
-def test_4_bits_never_take_more_than_16(shape):
+@pytest.mark.parametrize("shape", [(3, 3, 3, 32), (3, 3, 7, 32), (3, 3, 9, 32), (3, 3, 40, 0)])
+def test_short_axes_are_not_padded_beyond_16_bits(shape):
     def layer(w, x):
         return jnp.tanh(jnp.tensordot(x, w, 3))
 

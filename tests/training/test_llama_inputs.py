@@ -175,7 +175,8 @@ def test_packed_and_padded_steps_have_the_loss_and_gradient_of_each_example_alon
 
     policy = autoprec.Policy("f32")
     tx = autoprec.optimizer(optax.sgd(1.0), policy)
-    step = jax.jit(functools.partial(script.train_step, graphdef, policy, tx, 2))
+    base = script.Base(nnx.merge(graphdef, trained, frozen), policy, None)
+    step = jax.jit(functools.partial(script.train_step, base, tx, 2))
     # The micro-batches have unequal counts of targets, and at last one has none.
     first, second = batches.pack_rows(examples, 8)
     for rows in ([[x] for x in examples], [first, second, [], []], [first, [], second, []]):

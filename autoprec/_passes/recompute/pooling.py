@@ -26,9 +26,7 @@ def pool_before_relu(jaxpr: Jaxpr) -> Jaxpr:
         if eqn.primitive is lax.reduce_window_max_p and _has_plain_windows(eqn.params):
             result = eqn.invars[0]
             x = relu.operand(makers, result)
-            if x is None or x.aval != result.aval or not _is_whole(x.aval, eqn.params):
-                continue
-            if 0 in eqn.outvars[0].aval.shape:
+            if x is None or x.aval != result.aval or not _is_whole(eqn):
                 continue
             ops = _jax.assemble([x], [result], jaxpr.eqns)
             passes_nan = bool(np.isnan(relu.at(makers, result, {x: np.nan})))
@@ -88,8 +86,9 @@ def _has_plain_windows(params: Params) -> bool:
     return dense and small and all(max(padding) < size for padding, size in sizes)
 
 
-def _is_whole(aval: _jax.Aval, params: Params) -> bool:
-    """Returns whether sizes are known, and no type says that devices share a pooled axis."""
+def _is_whole(pool: Eqn) -> bool:
+    """Returns whether sizes are known and not 0, and no type shards a pooled axis."""
+    aval, params, out = pool.invars[0].aval, pool.params, pool.outvars[0].aval
     windows = zip(aval.sharding.spec, params["window_dimensions"], strict=False)
-    known = all(isinstance(size, int) and size for size in aval.shape)
+    known = all(isinstance(size, int) and size for size in (*aval.shape, *out.shape))
     return known and not any(names and size > 1 for names, size in windows)

@@ -55,7 +55,7 @@ def _fused(found: Found) -> str:
     ]
     left = [words for name, words in _FUSIONS.items() if name in {x.name for x in found.declined}]
     text = "; ".join(parts) or "nothing"
-    return f"{text}. See below for why {' or '.join(left)} stayed as written" if left else text
+    return f"{text}. See below for where {' or '.join(left)} stayed as written" if left else text
 
 
 def _memory(found: Found) -> str:
