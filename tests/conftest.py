@@ -21,7 +21,6 @@ OPTIMISED = (
     "tests/passes/test_one_copy.py",
     "tests/training/",
 )
-UNOPTIMISED = ("test_microbatches.py", "test_adopt.py", "test_ecosystem.py")  # Of tests/training.
 
 
 # `make test-long` runs these: slow forms of what other tests check, and the benchmark's own code.
@@ -48,7 +47,7 @@ LONG = re.compile(
     r"|test_it_is_sharded_like_its_parameter\[spec0"
     r"|test_passes_jaxs_own_checks"
     r"|test_an_interrupted_run_resumes_to_the_same_result"
-    r"|test_random_programs_agree_with_float32_wherever_their_pieces_are\[[1-5]"
+    r"|test_random_programs_agree_with_float32_wherever_their_pieces_are\[[1-7]"
     r"|test_random_programs_agree_with_the_plain_caster\[([5-9]|1\d)"
     r"|test_it_fits_two_screens_in_any_terminal\[transformer"
     r"|test_sees_inside_every_transformation\[shard_map"
@@ -60,6 +59,23 @@ LONG = re.compile(
     r"|test_what_would_compound_or_cancel_is_not_rounded\[associative"
     r"|test_under_plain_grad\[.*-(?!f32)"
     r"|test_off_leaves_the_program_as_written\[float32"
+    r"|test_what_mixes_the_token_losses_spans_every_chunk\[.*False"
+    r"|test_it_does_with_a_chunked_head\[(checkpoint|shares|sum over)"
+    r"|test_it_does_in_eager_code\[(masked|halves)"
+    r"|test_resuming_in_float32_keeps_the_remainders\[(eager|scan)"
+    r"|test_a_layer_that_was_frozen_takes_ordinary_steps\[(adamw|amsgrad|nadam|adamax)"
+    r"|test_backward_matmuls_are_narrow\[between"
+    r"|test_the_norms_result_is_not_saved\[fp16"
+    r"|test_it_learns_packed_answers_and_its_sample_ends_with_one"
+    r"|test_a_batch_in_parts_gives_the_same\[steep"
+    r"|test_the_older_generator_too"
+    r"|test_under_plain_grad\[(kernel|convolution)"
+    r"|test_through_any_call\[pmap"
+    r"|test_eager_training_in_one_block.*bfloat16-50"
+    r"|test_it_is_chunked_in_few_matmuls\[(orpo|kto)"
+    r"|test_reports_and_delayed_scaling_enter_the_newer_calls\[jax_remat3"
+    r"|test_jaxs_strict_options_are_for_the_users_code\[blockwise"
+    r"|test_the_loss_falls\[(flax_nnx|equinox)"
     r"|tests/benchmarks/test_(run|serving)"
     r"|tests/formats/test_tutorial"
     r"|tests/reports/test_gpt2"
@@ -79,9 +95,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def quick_compiles(request):
     """Skips LLVM's optimiser, which takes longer than most tests run. XLA's own passes stay."""
-    name = request.node.nodeid
-    slow = any(x in name for x in OPTIMISED) and not any(x in name for x in UNOPTIMISED)
-    quick = jax.default_backend() == "cpu" and not slow
+    quick = jax.default_backend() == "cpu" and not any(x in request.node.nodeid for x in OPTIMISED)
     jax.config.update("jax_disable_most_optimizations", quick)
 
 

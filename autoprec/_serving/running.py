@@ -23,6 +23,7 @@ from autoprec._formats.dots import arrange
 from autoprec._formats.matmul import Matmul
 from autoprec._formats.primitive import matmul_p
 from autoprec._jax import AnyJaxpr, Array, Eqn
+from autoprec._passes.loss_head.planning import is_undecided
 from autoprec._policy import safety
 from autoprec._policy.dtypes import F32, NARROW
 from autoprec._serving.decoding import FewRows
@@ -93,8 +94,8 @@ def _derived_as(
 def _dot(eqn: Eqn, operands: list[Any]) -> list[Array]:
     side, out = int(isinstance(operands[1], Stored)), eqn.outvars[0].aval
     operands[1 - side] = array(operands[1 - side])
-    if marks.last_mark(eqn.source_info.name_stack.stack) is None:
-        return _scaled_after(eqn, *operands)  # A head, which the block around this may chunk.
+    if is_undecided(eqn):  # The block around this call must find a plain dot, to chunk it.
+        return _scaled_after(eqn, *operands)
     plain = functools.partial(_widened_twice, _scaled_after, eqn)
     if not (few := FewRows.of(eqn, side, operands[1 - side])):
         return plain(*operands)

@@ -27,6 +27,7 @@ from autoprec._policy.dtypes import FP16
 NAME = "loss_head"
 # Whether the block's program will be run inside another block, which may hold the loss.
 FOR_AN_OUTER_BLOCK = jax.make_user_context(False)
+_SERVED = "served"
 _PICKED = "a label's logit is picked by a mask, whose gradient needs no array of zeros"
 _AT_STAKE = ". They take {:,.0f} MiB, and their gradient more: compute the loss inside the block"
 _MEANS = 4  # Each has a gradient of its own in the forward pass, unless nothing reads that.
@@ -58,9 +59,14 @@ def chunk(program: Program) -> Program:
     return program.with_changed(changed | _picked(program))
 
 
+def is_undecided(eqn: Eqn) -> bool:
+    """Returns whether an op belongs to a head that was left to an outer block."""
+    return any(entry.name == change(_SERVED) for entry in eqn.source_info.name_stack.stack)
+
+
 def _undecided(eqn: Eqn) -> Eqn:
     """Returns an op that is bound as written, for a block around this one to cast or chunk."""
-    scope = change("served", **inside(site_of(eqn).region))
+    scope = change(_SERVED, **inside(site_of(eqn).region))
 
     def run(operands: list[Value]) -> list[Value]:
         with jax.named_scope(marks.RESTORE):
