@@ -122,7 +122,9 @@ class FP8:
         min_size: A product stays in bf16 unless its M, K and N all reach this size.
         batched: Whether to quantise batched dots, such as attention's, and ragged dots.
         convolutions: Whether to quantise convolutions.
-        weight_side: Which operand is the weight: `"left"`, `"right"` or `"auto"`.
+        weight_side: Which operand is the weight: `"left"`, `"right"` or `"auto"`. That is the
+            right one, unless it alone comes from a matmul, is a vector, or is in `eqx.nn.Linear`.
+            It matters only if inputs and weights are rounded differently, or are delayed.
 
     >>> import autoprec
     >>> autoprec.get_policy(autoprec.FP8(gradients="bf16", min_size=512))

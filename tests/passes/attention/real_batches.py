@@ -130,7 +130,9 @@ def compare(fn, route, batches, *card):
 
 def fitting(mask):
     """Returns the batches whose masks are no more than lengths and offsets."""
-    if mask in ("documents", "causal documents", "window", "flax"):
+    if mask == "causal documents":  # Padding on both sides is one document, with a hole in it.
+        return {"full", "right", "left", "packed"}
+    if mask in ("documents", "window", "flax"):
         return {"full", "right", "left", "both", "packed"}
     return set(BATCHES) - {"holes"}
 
