@@ -125,8 +125,7 @@ class Policy:
                 parts.append(f"{name}={NAMES[getattr(self, name)]!r}")
         if self.attention != "auto":
             parts.append(f"attention={class_names.full_name(self.attention)}")
-        switches = ("recompute", "chunk_logits", "by_use")
-        parts += [f"{name}=False" for name in switches if not getattr(self, name)]
+        parts += [f"{name}=False" for name in strings.SWITCHES if not getattr(self, name)]
         if self.reduce_dtype != F32:
             parts.append(f"reduce_dtype={NAMES[self.reduce_dtype]!r}")
         return f"Policy({', '.join(parts)})"

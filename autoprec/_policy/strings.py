@@ -11,8 +11,8 @@ _JMP_KEYS = {
     **dict.fromkeys(("c", "compute", "compute_dtype"), "compute"),
     **dict.fromkeys(("o", "output", "output_dtype"), "output_dtype"),
 }
-_SWITCHES = ("recompute", "chunk_logits", "by_use")
-_OURS = ("activation_dtype", "reduce_dtype", "attention", *_SWITCHES)
+SWITCHES = ("recompute", "chunk_logits", "by_use")
+_OURS = ("activation_dtype", "reduce_dtype", "attention", *SWITCHES)
 _KEYS = _JMP_KEYS | {name: name for name in _OURS}
 _BOOLS = {"true": True, "1": True, "false": False, "0": False}
 
@@ -40,7 +40,7 @@ def fields_of(text: str) -> dict[str, Any]:
             )
         if _KEYS[key] in fields:
             raise ValueError(f"The policy {text!r} sets {key!r} twice. Remove one.")
-        if key in _SWITCHES and value not in _BOOLS:
+        if key in SWITCHES and value not in _BOOLS:
             raise ValueError(f"Cannot read {part!r} in the policy {text!r}. Use true or false.")
         fields[_KEYS[key]] = _value(key, value)
     if "compute" not in fields and fields.keys() & _OURS:
@@ -49,6 +49,6 @@ def fields_of(text: str) -> dict[str, Any]:
 
 
 def _value(key: str, text: str) -> Any:
-    if key in _SWITCHES:
+    if key in SWITCHES:
         return _BOOLS[text]
     return jmp.half_dtype() if text == "half" else text  # bf16 on a TPU.

@@ -77,8 +77,7 @@ def adopt(
         state = _adopted(tx, old, params)
         return state if scale is None else _with_scale(state, *scale)
 
-    def each(copies: Sequence[Any]) -> Any:
-        olds = replicas.split(old_state) or [old_state] * len(copies)
+    def each(olds: Sequence[Any], copies: Sequence[Any]) -> Any:
         return replicas.join([jax.device_get(adopted(*x)) for x in zip(olds, copies, strict=True)])
 
     try:
@@ -86,12 +85,14 @@ def adopt(
         # With no count in the old state, as in SGD's, only the parameters' values can tell.
         has_scalars = not all(map(np.ndim, jax.tree.leaves(old_state)))
         copies = [] if has_scalars else replicas.copies(params)
-        return each(copies) if copies else state
+        if not copies:
+            return state
+        return each(replicas.split(old_state) or [old_state] * len(copies), copies)
     except _OtherShape as error:
         problem, olds = str(error), replicas.split(old_state)
     if olds and len(copies := replicas.split(params)) == len(olds):
         with contextlib.suppress(_OtherShape):
-            return each(copies)
+            return each(olds, copies)
     if olds:
         with contextlib.suppress(_OtherShape):
             state = adopted(olds[0], params)

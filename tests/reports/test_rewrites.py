@@ -65,9 +65,9 @@ def test_explain_names_the_rule_by_use_of_each_matmul():
     report = autoprec.explain(model, "bf16", argnums=None)(*args)
     matmuls = [(op.module, op.dtype, op.use) for op in report.ops if op.is_matmul]
     assert matmuls == [("body", "bf16", ""), ("router", "f32", "router"), ("head", "bf16", "sharp")]
-    assert "Extra care for a matmul in head" in str(report) and "Wide matmul in router" in str(
-        report
-    )
+    text = str(report)
+    assert "Extra care for a matmul in head" in text and "(the rule 'sharp')" in text
+    assert "Wide matmul in router" in text
     assert not report.hazards
     off = autoprec.explain(model, autoprec.get_policy("bf16", by_use=False), argnums=None)(*args)
     assert {op.use for op in off.ops} == {""}

@@ -12,7 +12,7 @@ from autoprec._blocks.context import autocast
 from autoprec._cast.trees import widen
 from autoprec._frameworks.haiku.init import in_float32
 from autoprec._policy import late
-from autoprec._policy.policy import OFF, Policy, PolicyLike, read_policy
+from autoprec._policy.policy import OFF, PolicyLike, read_policy
 
 # Haiku is imported on first use, because it imports Flax too where that is installed.
 if TYPE_CHECKING:
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
         hk.MultiTransformed,
         hk.MultiTransformedWithState,
     )
-
-_Read = Callable[[], Policy]
 
 
 @overload
@@ -97,12 +95,12 @@ def _transformed(f: Any, policy: PolicyLike | None, *, with_state: bool) -> Any:
             f"{name} needs a policy. Write {name}(f, 'bf16'), or as a decorator "
             f"@{name}(policy='bf16')."
         )
-    read = late.reader(read_policy, policy)
-    wrap = functools.partial(_under_autocast, policy=read, with_state=with_state)
+    checked = policy if late.is_late(policy) else read_policy(policy)  # autocast reads a flag.
+    wrap = functools.partial(_under_autocast, policy=checked, with_state=with_state)
     return wrap if f is None else wrap(f)
 
 
-def _under_autocast(f: Any, policy: _Read, *, with_state: bool) -> Any:
+def _under_autocast(f: Any, policy: PolicyLike, *, with_state: bool) -> Any:
     import haiku as hk
 
     stateful = (hk.TransformedWithState, hk.MultiTransformedWithState)
@@ -119,39 +117,35 @@ def _under_autocast(f: Any, policy: _Read, *, with_state: bool) -> Any:
     return f._replace(init=_wrap_init(f.init, policy), apply=apply)
 
 
-def _wrap_apply(apply: Callable[..., Any], policy: _Read) -> Callable[..., Any]:
-    @functools.wraps(apply)  # Haiku reads its own attributes.
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return autocast(policy())(apply)(*args, **kwargs)
-
-    return wrapped
+def _wrap_apply(apply: Callable[..., Any], policy: PolicyLike) -> Callable[..., Any]:
+    return functools.wraps(apply)(autocast(policy)(apply))  # Haiku reads its own attributes.
 
 
-def _wrap_init(init: Callable[..., Any], policy: _Read) -> Callable[..., Any]:
+def _wrap_init(init: Callable[..., Any], policy: PolicyLike) -> Callable[..., Any]:
     @functools.wraps(init)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         def variables() -> tuple[None, Any]:
             with in_float32():
                 return None, init(*args, **kwargs)
 
-        return _cast_first(variables, policy())[1]
+        return _cast_first(variables, policy)[1]
 
     return wrapped
 
 
-def _wrap_apply_with_state(apply: Callable[..., Any], policy: _Read) -> Callable[..., Any]:
+def _wrap_apply_with_state(apply: Callable[..., Any], policy: PolicyLike) -> Callable[..., Any]:
     @functools.wraps(apply)
     def wrapped(params: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
         # State that is no mapping is None, or Haiku's to complain about.
-        if isinstance(state, Mapping) and policy().compute != OFF:
+        if isinstance(state, Mapping) and read_policy(policy).compute != OFF:
             # A 16-bit checkpoint's running statistics become float32.
             state = {name: widen(x) if is_statistics(x) else x for name, x in state.items()}
-        return _cast_first(lambda: apply(params, state, *args, **kwargs), policy())
+        return _cast_first(lambda: apply(params, state, *args, **kwargs), policy)
 
     return wrapped
 
 
-def _cast_first(fn: Callable[[], tuple[Any, Any]], policy: Policy) -> tuple[Any, Any]:
+def _cast_first(fn: Callable[[], tuple[Any, Any]], policy: PolicyLike) -> tuple[Any, Any]:
     """Runs `fn` under autocast, hiding its second result from the policy's `output_dtype`."""
     second = None
 
